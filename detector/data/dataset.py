@@ -1,0 +1,90 @@
+"""From what the user typed after --data to records."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from detector.data import coco, course, voc, yolo
+from detector.data.annotations import Problem, pack
+from detector.data.demo import demo_folder
+from detector.data.downloads import ARCHIVES, voc_folder
+from detector.data.layout import Layout, split_name
+from detector.data.records import Records, merged_classes
+from detector.errors import UserError
+from detector.settings import Source
+
+READERS = {"voc": voc, "coco": coco, "yolo": yolo, "course": course}
+NAMED_DATA = ("demo", *ARCHIVES)
+_FORMATS_OF_FILES = {".xml": ("voc",), ".json": ("coco", "course"), ".yaml": ("yolo",), ".yml": ("yolo",)}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    format: str
+    classes: tuple[str, ...]
+    class_ids: dict[str, int]  # the numbers that the format's own files give the classes
+    splits: dict[str, Records]
+    problems: list[Problem]
+
+    def split(self, name: str, option: str) -> Records:
+        if split_name(name) not in self.splits:
+            raise UserError(f"{option}: the data has no split {name!r}. It has: {', '.join(self.splits)}.")
+        return self.splits[split_name(name)]
+
+
+def absolute(data: tuple[str, ...]) -> tuple[str, ...]:
+    """The same data, however the working folder changes. A real folder wins over a built-in name."""
+    return tuple(
+        name if name in NAMED_DATA and not Path(name).exists() else str(Path(name).expanduser().resolve())
+        for name in data
+    )
+
+
+def open_dataset(source: Source, cache: Path, with_images: bool = True) -> Dataset:
+    """Read the annotations and the images' headers. Broken files are listed in `problems`, not raised."""
+    if not source.data:
+        raise UserError("--data is missing: name a folder of labelled images, or `demo` to try generated ones.")
+    parts = [_open_one(name, source.format, cache, with_images) for name in absolute(source.data)]
+    return parts[0] if len(parts) == 1 else _combined(parts)
+
+
+def _open_one(name: str, wanted_format: str, cache: Path, with_images: bool) -> Dataset:
+    path = demo_folder(cache) if name == "demo" else voc_folder(name, cache) if name in ARCHIVES else Path(name)
+    if not path.exists():
+        raise UserError(f"--data: {path} does not exist. Name a folder of labelled images, or `demo`.")
+    possible = READERS if path.is_dir() else _FORMATS_OF_FILES.get(path.suffix.lower(), ())
+    if not possible:
+        raise UserError(f"--data: {path} is not a folder, or a JSON or YAML annotation file. Unpack an archive first.")
+    layout = Layout(path)
+    formats = [key for key in possible if wanted_format in ("auto", key) and READERS[key].recognises(layout)]
+    if not formats:
+        broken = [file for file in layout.ending(".json", ".yaml", ".yml")[:3] if not layout.folders(file)[1:]]
+        raise UserError(
+            f"--data: found no {'' if wanted_format == 'auto' else wanted_format + ' '}annotations in {path}. Expected Pascal VOC "
+            "XML, COCO JSON, YOLO text or the course's JSON, in UTF-8."
+            + f" None of these is one: {', '.join(broken)}"
+            * bool(broken)
+        )
+    if len(formats) > 1:
+        raise UserError(f"--data: {path} holds {' and '.join(formats)} annotations. Choose with --format {formats[0]}.")
+    reading = READERS[formats[0]].read(layout, with_images)
+    splits = pack(reading, with_images)
+    classes = next((records.classes for records in splits.values()), ())
+    return Dataset(formats[0], classes, reading.class_ids, splits, reading.problems)
+
+
+def _combined(parts: list[Dataset]) -> Dataset:
+    classes = functools.reduce(merged_classes, (part.classes for part in parts))
+    splits = {
+        name: Records.joined([part.splits[name].with_classes(classes) for part in parts if name in part.splits])
+        for name in dict.fromkeys(name for part in parts for name in part.splits)
+    }
+    return dataclasses.replace(
+        parts[0],
+        format="+".join(dict.fromkeys(part.format for part in parts)),
+        classes=classes,
+        class_ids={},
+        splits=splits,
+        problems=[problem for part in parts for problem in part.problems],
+    )

@@ -1,0 +1,119 @@
+"""Opening images as people have them: any mode, any orientation, whatever the extension says."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from detector.files import describe
+
+MAX_PIXELS = 178_000_000  # where Pillow itself refuses
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".jfif", ".avif")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")  # not EPS, which Pillow hands to Ghostscript
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+# EXIF orientation -> (swap x and y, then mirror x, then mirror y) makes the stored picture upright.
+ORIENTATIONS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # damaged EXIF: the picture is taken as stored
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def walk_files(root: Path) -> Iterator[str]:
+    """Every visible file under `root` in a fixed order. Links are followed, but not round in circles."""
+
+    def visit(folder: str, above: frozenset[str]) -> Iterator[str]:
+        if (real := os.path.realpath(folder)) in above:
+            return
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__MACOSX":
+                continue
+            if entry.is_dir():
+                yield from visit(entry.path, above | {real})
+            else:
+                yield entry.path
+
+    return visit(str(root), frozenset())
+
+
+def why_unreadable(error: Exception) -> str:
+    if isinstance(error, UnidentifiedImageError):
+        return "it is not an image of a known kind"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    return describe(error)
+
+
+def _open(path: str | Path) -> Image.Image:
+    Image.init()
+    return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _orientation(image: Image.Image) -> int:
+    # Pillow turns a TIFF upright by itself, and for a PNG getexif() would decode the pixels.
+    if image.format == "TIFF" or "exif" not in image.info:
+        return 1
+    try:
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except UNREADABLE:
+        return 1
+    return orientation if orientation in ORIENTATIONS else 1
+
+
+def read_header(path: str) -> tuple[int, int, int]:
+    """Upright width, upright height and EXIF orientation, without decoding."""
+    with _open(path) as image:
+        orientation = _orientation(image)
+        width, height = image.size[::-1] if ORIENTATIONS[orientation][0] else image.size
+        return width, height, orientation
+
+
+def upright_rgb(image: Image.Image) -> np.ndarray:
+    """(H, W, 3) uint8."""
+    swap, mirror_x, mirror_y = ORIENTATIONS[_orientation(image)]
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        # Instruments fill 10, 12 or 16 bits; Pillow's own conversion would cut all above 255 to white.
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        peak = max(float(values.max()), 1.0)
+        white = peak if image.mode == "F" else max(255, 4 ** np.ceil(np.log2(peak + 1) / 2) - 1)
+        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    pixels = pixels.swapaxes(0, 1) if swap else pixels
+    return np.ascontiguousarray(pixels[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1])
+
+
+def read_image(path: str | Path, shrink: float = 1.0) -> np.ndarray:
+    """(H, W, 3) uint8, upright. A JPEG may come back up to `shrink` times smaller, which decodes far faster."""
+    with _open(path) as image:
+        if shrink >= 2:
+            image.draft(None, (max(1, int(image.width / shrink)), max(1, int(image.height / shrink))))
+        return upright_rgb(image)
+
+
+def upright_boxes(boxes: np.ndarray, orientation: int, width: float, height: float) -> np.ndarray:
+    """Boxes drawn on the stored picture, moved onto the upright one of the given size."""
+    swap, mirror_x, mirror_y = ORIENTATIONS[orientation]
+    x0, y0, x1, y1 = boxes[:, [1, 0, 3, 2]].T if swap else boxes.T
+    x0, x1 = (width - x1, width - x0) if mirror_x else (x0, x1)
+    y0, y1 = (height - y1, height - y0) if mirror_y else (y0, y1)
+    return np.stack([x0, y0, x1, y1], axis=1)

@@ -1,0 +1,199 @@
+"""Pretrained networks as a row of stages that can be cut anywhere."""
+
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+
+import timm
+import torch
+from safetensors import SafetensorError
+from timm.models import FeatureListNet, VisionTransformer
+from torch import Tensor, nn
+from torchvision.models.detection import ssdlite320_mobilenet_v3_large
+
+from detector.errors import UserError
+from detector.model.weights import SSDLITE, timm_name
+
+
+class Backbone(nn.Module):
+    """Stages pass a list of (B, C, H, W) tensors along: the maps kept for the head so far, then the working state.
+
+    That list at any cut is what the feature store keeps. After the last stage only the head's maps are left.
+    """
+
+    stages: nn.ModuleList
+    channels: list[int]  # of the head's maps
+    strides: list[int]
+    multiple: int  # of the input's sides
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], crop_share: float) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1) * 255)
+        self.register_buffer("std", torch.tensor(std).view(3, 1, 1) * 255)
+        self.crop_share = crop_share
+
+    def train(self, mode: bool = True) -> "Backbone":
+        """Always as at test time: no batch statistics, and no draws that a sample's seed does not fix."""
+        return super().train(False)
+
+    def forward(self, state: list[Tensor], start: int, stop: int) -> list[Tensor]:
+        """Stages `start` to `stop - 1`. Stage 0 takes one tensor of uint8 pixels."""
+        if start == 0 < stop:
+            pixels = (state[0].float() - self.mean) / self.std
+            state = [pixels.to(next(self.stages[0].parameters()).dtype, memory_format=torch.channels_last)]
+        for stage in list(self.stages)[start:stop]:
+            state = stage(state)
+        return state
+
+
+class _ConvStage(nn.Module):
+    def __init__(
+        self, layers: Sequence[nn.Module], keeps_input: bool, takes_nhwc: bool = False, gives_nhwc: bool = False
+    ) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+        self.keeps_input, self.takes_nhwc, self.gives_nhwc = keeps_input, takes_nhwc, gives_nhwc
+
+    def forward(self, state: list[Tensor]) -> list[Tensor]:
+        x = self.layers(state[-1].permute(0, 2, 3, 1) if self.takes_nhwc else state[-1])
+        return [*(state if self.keeps_input else state[:-1]), x.permute(0, 3, 1, 2) if self.gives_nhwc else x]
+
+
+class _WholeStage(nn.Module):
+    """A network that is no plain sequence of layers, so it cannot be cut inside."""
+
+    def __init__(self, network: nn.Module, maps: int, nhwc: bool) -> None:
+        super().__init__()
+        self.network, self.maps, self.nhwc = network, maps, nhwc
+
+    def forward(self, state: list[Tensor]) -> list[Tensor]:
+        return [x.permute(0, 3, 1, 2) if self.nhwc else x for x in self.network(state[0])[-self.maps :]]
+
+
+class _Block(nn.Module):
+    """One transformer block. Its working state is the prefix tokens and the patch tokens laid out as a map."""
+
+    def __init__(self, block: nn.Module, embedding: VisionTransformer | None, kept: bool, last: bool) -> None:
+        super().__init__()
+        self.block, self.embedding, self.kept, self.last = block, embedding, kept, last
+
+    def forward(self, state: list[Tensor]) -> list[Tensor]:
+        if self.embedding is not None:
+            maps, patches = [], self.embedding.patch_embed(state[0])
+            height, width = patches.shape[1:3]
+            tokens = self.embedding.norm_pre(self.embedding._pos_embed(patches))
+        else:
+            *maps, prefix, patches = state
+            height, width = patches.shape[2:]
+            tokens = torch.cat([prefix.flatten(2).mT, patches.flatten(2).mT], dim=1)
+        if hasattr(self.block.attn, "fused_attn"):
+            # On a CPU in bf16, plain matrix products beat torch's fused attention kernel by a third.
+            self.block.attn.fused_attn = tokens.is_cuda or (
+                tokens.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+            )
+        tokens = self.block(tokens)
+        patches = tokens[:, -height * width :].unflatten(1, (height, width))
+        if self.kept:
+            maps.append(nn.functional.layer_norm(patches, patches.shape[-1:]).permute(0, 3, 1, 2))
+        return maps if self.last else [*maps, tokens[:, : -height * width].mT[..., None], patches.permute(0, 3, 1, 2)]
+
+
+def build_backbone(name: str, maps: int | None, weights: Path | None) -> Backbone:
+    """The backbone that gives its last `maps` feature maps, or its usual number. Without `weights` it is untrained."""
+    try:
+        backbone = _ssdlite(maps, weights) if name == SSDLITE else _from_timm(name, maps, weights)
+    except (RuntimeError, ValueError, KeyError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
+        if weights is None:
+            raise
+        cause = (
+            "it holds more than tensors" if isinstance(error, pickle.UnpicklingError) else " ".join(str(error).split())
+        )
+        raise UserError(
+            f"{weights} does not hold weights for {name}: {cause[:200]}. Check --weights and --backbone."
+        ) from None
+    return backbone.eval().to(memory_format=torch.channels_last)
+
+
+def _from_timm(name: str, maps: int | None, weights: Path | None) -> Backbone:
+    def create(**options: object) -> nn.Module:
+        overlay = {"file": str(weights), "custom_load": False} if weights else None
+        return timm.create_model(timm_name(name), pretrained=bool(weights), pretrained_cfg_overlay=overlay, **options)  # type: ignore[arg-type]
+
+    try:
+        with torch.device("meta"):
+            outline = timm.create_model(timm_name(name))
+            is_transformer = type(outline) is VisionTransformer
+            if not is_transformer:
+                timm.create_model(timm_name(name), features_only=True)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise UserError(f"--backbone {name} cannot serve: timm gives no feature maps for it ({error}).") from None
+    config = outline.pretrained_cfg
+    backbone = Backbone(config["mean"], config["std"], config["crop_pct"])  # type: ignore[index, arg-type]
+    if is_transformer:
+        _add_blocks(backbone, create(num_classes=0, dynamic_img_size=True), maps or 2)  # type: ignore[arg-type]
+    else:
+        _add_stages(backbone, create(features_only=True), maps or 3)
+    return backbone
+
+
+def _add_blocks(backbone: Backbone, network: VisionTransformer, maps: int) -> None:
+    blocks = list(network.blocks)
+    kept = list(range(len(blocks) - 1, -1, -3))[:maps]
+    # What is left of the network embeds the patches. Every parameter that stays must take part in the loss.
+    for name in ("blocks", "norm", "fc_norm", "attn_pool", "head"):
+        setattr(network, name, nn.Identity())
+    backbone.stages = nn.ModuleList(
+        _Block(block, network if index == 0 else None, index in kept, index == len(blocks) - 1)
+        for index, block in enumerate(blocks)
+    )
+    backbone.multiple = network.patch_embed.patch_size[0]
+    backbone.channels, backbone.strides = [network.embed_dim] * len(kept), [backbone.multiple] * len(kept)
+
+
+def _add_stages(backbone: Backbone, network: nn.Module, maps: int) -> None:
+    info = network.feature_info
+    backbone.channels, backbone.strides = info.channels()[-maps:], info.reduction()[-maps:]  # type: ignore[union-attr, operator]
+    backbone.multiple = max(backbone.strides)
+    nhwc = str(getattr(network, "output_fmt", "")).endswith("NHWC")
+    ends = [name.replace(".", "_") for name in info.module_name()]  # type: ignore[union-attr, operator]
+    groups: list[list[nn.Module]] = [[]]
+    for name, layer in _layers(network):
+        groups[-1].append(layer)
+        if name in ends:
+            groups.append([])
+    if len(groups) != len(ends) + 1:
+        backbone.stages = nn.ModuleList([_WholeStage(network, maps, nhwc)])
+        return
+    first_kept = len(ends) - len(backbone.channels)
+    backbone.stages = nn.ModuleList(
+        _ConvStage(layers, index > first_kept, nhwc and index > 0, nhwc) for index, layers in enumerate(groups[:-1])
+    )
+
+
+def _layers(network: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The layers of timm's feature extractors that are known to run one after another; otherwise none."""
+    if type(network) is FeatureListNet:
+        return list(network.items())
+    if type(network).__name__ in ("MobileNetV3Features", "EfficientNetFeatures"):
+        stem = [(name, layer) for name, layer in network.named_children() if name != "blocks"]
+        return stem + [(f"blocks_{name}", layer) for name, layer in network.get_submodule("blocks").named_children()]
+    return []
+
+
+def _ssdlite(maps: int | None, weights: Path | None) -> Backbone:
+    network = ssdlite320_mobilenet_v3_large(weights=None, weights_backbone=None).backbone
+    if weights:
+        tensors = timm.models.load_state_dict(str(weights))
+        network.load_state_dict(
+            {name.removeprefix("backbone."): each for name, each in tensors.items() if not name.startswith("head.")}
+        )
+    backbone, maps = Backbone([0.5] * 3, [0.5] * 3, 1.0), maps or 6
+    layers = [*network.features, *network.extra]
+    backbone.stages = nn.ModuleList(
+        _ConvStage([layer], index > len(layers) - maps) for index, layer in enumerate(layers)
+    )
+    backbone.channels, backbone.strides = [672, 480, 512, 256, 256, 128][-maps:], [16, 32, 64, 128, 256, 512][-maps:]
+    backbone.multiple = 32
+    return backbone

@@ -1,0 +1,206 @@
+"""A backbone, cut in two, and a task's head; and the file that holds them."""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from detector.data.samples import Batch
+from detector.data.views import Framing
+from detector.errors import UserError
+from detector.files import write_file
+from detector.model.backbones import build_backbone
+from detector.model.layers import Answer, ChannelScale, Maps
+from detector.run import FORMAT_VERSION, check_format, model_file
+from detector.settings import Learning, check, number
+from detector.tasks import task_class
+from detector.tasks.base import Output
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that it takes to build a model again, but for its weights."""
+
+    settings: Learning
+    classes: tuple[str, ...]
+    class_ids: dict[str, int] = field(default_factory=dict)
+    min_score: float = 0.5  # the threshold that was best on validation data
+
+
+class Model(nn.Module):
+    def __init__(self, blueprint: Blueprint, backbone_weights: Path | None = None) -> None:
+        super().__init__()
+        self.blueprint, settings = blueprint, blueprint.settings
+        kind = task_class(settings.task)
+        intake = kind.intake(settings)
+        maps = settings.feature_maps if isinstance(settings.feature_maps, int) else intake.maps
+        self.backbone = build_backbone(settings.backbone, maps, backbone_weights)
+        self.pooled = intake.pooled
+        self.framing = Framing(
+            intake.fit, number(settings.image_size), self.backbone.multiple, self.backbone.crop_share
+        )
+        self.depth = len(self.backbone.stages)
+        unfrozen = {"none": 0, "all": self.depth}.get(str(settings.unfreeze), settings.unfreeze)
+        self.cut = self.depth - number(unfrozen)  # the stages before it are frozen
+        if self.cut < 0:
+            raise UserError(
+                f"--unfreeze is {unfrozen}, but {settings.backbone} has {self.depth} stages. Use fewer, or `all`."
+            )
+        self.backbone.stages[: self.cut].requires_grad_(False)
+        self.scales = nn.ModuleList(ChannelScale(channels) for channels in self.backbone.channels)
+        shapes = Maps(self.backbone.channels, self.backbone.strides, self.framing.shape(1, 1)[0], self.pooled)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed)
+            self.task = kind(settings, len(blueprint.classes), shapes)
+        self.task.to(memory_format=torch.channels_last)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.blueprint.classes
+
+    def forward(
+        self, batch: Batch, backbone_dtype: torch.dtype = torch.float32, head_dtype: torch.dtype = torch.float32
+    ) -> Output:
+        """From a batch whose inputs are the frozen part's output, or pixels if nothing is frozen."""
+        maps = [scale(each) for scale, each in zip(self.scales, self._maps(batch, backbone_dtype), strict=True)]
+        with torch.autocast(maps[0].device.type, head_dtype, enabled=head_dtype != torch.float32):
+            return self.task(maps, batch)
+
+    def _maps(self, batch: Batch, dtype: torch.dtype) -> list[Tensor]:
+        if self.cut == self.depth:
+            return batch.inputs
+        with torch.autocast(batch.boxes.device.type, dtype, enabled=dtype != torch.float32):
+            maps = self.backbone([each.float() for each in batch.inputs], self.cut, self.depth)
+        return _averaged(maps) if self.pooled else maps
+
+    @torch.no_grad()
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        moments = [[ChannelScale.moments(each) for each in self._maps(batch, torch.float32)] for batch in batches]
+        for scale, column in zip(self.scales, zip(*moments, strict=True), strict=True):
+            assert isinstance(scale, ChannelScale)
+            scale.fit(torch.stack(column).sum(0))
+
+    def inherit(self, earlier: "Model") -> None:
+        """Take an earlier model's backbone, and all of its head that fits. Layers with a row for each class start anew
+        unless the classes are the same."""
+        try:
+            self.backbone.load_state_dict(earlier.backbone.state_dict())
+        except RuntimeError:
+            was = earlier.blueprint.settings.backbone
+            raise UserError(
+                f"--init: that model's backbone is {was}, and this run's is another. Pass --backbone {was}."
+            ) from None
+        last_layers = tuple(f"task.{name}." for name, module in self.task.named_modules() if isinstance(module, Answer))
+        own = self.state_dict()
+        fitting = {
+            name: each
+            for name, each in earlier.state_dict().items()
+            if name in own
+            and own[name].shape == each.shape
+            and (self.classes == earlier.classes or not name.startswith(last_layers))
+        }
+        self.load_state_dict(fitting, strict=False)
+
+    def trained_state(self) -> dict[str, Tensor]:
+        """All that differs from the pretrained backbone."""
+        tensors: dict[str, Tensor] = {name: each for name, each in self.named_parameters() if each.requires_grad}
+        tensors |= dict(self.scales.named_buffers("scales"))
+        return {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}
+
+    def save(self, path: Path, min_score: float) -> None:
+        blueprint = msgspec.json.encode(dataclasses.replace(self.blueprint, min_score=min_score)).decode()
+        tensors = {name: each.cpu().contiguous() for name, each in self.state_dict().items()}
+        # One key: safetensors writes several in no fixed order, and equal models should be equal files.
+        write_file(
+            path, safetensors.torch.save(tensors, {"detector": f'{{"format_version":{FORMAT_VERSION},{blueprint[1:]}'})
+        )
+
+    @classmethod
+    def load(cls, run: str | Path) -> "Model":
+        """From a run folder or its model file. Needs nothing else, and no network."""
+        path = model_file(run)
+        try:
+            with safe_open(path, "pt") as file:
+                description = msgspec.json.decode((file.metadata() or {})["detector"], type=dict)
+            check_format(description.get("format_version"), path)
+            blueprint = msgspec.convert(description, Blueprint)
+            check(blueprint.settings)
+            model = cls(blueprint)
+            model.load_state_dict(safetensors.torch.load_file(path))
+        except (SafetensorError, KeyError, msgspec.MsgspecError, RuntimeError) as error:
+            raise UserError(
+                f"{path} is damaged or not a model that `detector train` wrote ({str(error)[:200]})."
+            ) from None
+        return model.eval()
+
+
+def _averaged(maps: list[Tensor]) -> list[Tensor]:
+    return [each.mean((2, 3), keepdim=True) for each in maps]
+
+
+class FrozenPart:
+    """The stages before the cut, in the precision that they run in."""
+
+    def __init__(self, model: Model, dtype: torch.dtype, device: torch.device) -> None:
+        self.model, self.dtype, self.device = model, dtype, device
+        self.stored_dtype = torch.float16 if dtype == torch.float32 else dtype
+        self.batch_size = 4 if device.type == "cpu" else 32
+        self._backbone: nn.Module | None = None
+
+    def recipe(self) -> dict[str, Any]:
+        """Everything but the image that changes a stored feature."""
+        model, digest = self.model, hashlib.sha256()
+        for tensor in (
+            model.backbone.mean,
+            model.backbone.std,
+            *model.backbone.stages[: model.cut].state_dict().values(),
+        ):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        return {
+            "backbone": model.blueprint.settings.backbone,
+            "weights": digest.hexdigest(),
+            "frozen_stages": model.cut,
+            "maps": len(model.backbone.channels),
+            "pooled": model.pooled and model.cut == model.depth,
+            "framing": dataclasses.asdict(model.framing),
+            "precision": f"{self.device.type} {str(self.dtype).removeprefix('torch.')}",
+        }
+
+    def _ready(self) -> nn.Module:
+        if self._backbone is None:
+            backbone = self.model.backbone
+            if self.dtype != torch.float32:
+                backbone = copy.deepcopy(backbone)
+                backbone.stages.to(self.dtype)
+            self._backbone = backbone.to(self.device)
+        return self._backbone
+
+    @torch.no_grad()
+    def exact(self, pixels: Tensor) -> list[Tensor]:
+        """The state at the cut, for (V, 3, H, W) uint8 pixels."""
+        model = self.model
+        parts = [self._ready()([chunk.to(self.device)], 0, model.cut) for chunk in pixels.split(self.batch_size)]
+        parts = [_averaged(part) for part in parts] if model.pooled and model.cut == model.depth else parts
+        return parts[0] if len(parts) == 1 else [torch.cat(column) for column in zip(*parts, strict=True)]
+
+    def stored_bytes(self, shape: tuple[int, int]) -> int:
+        """The size of one view's entry."""
+        return (
+            sum(each.numel() for each in self.exact(torch.zeros(1, 3, *shape, dtype=torch.uint8)))
+            * self.stored_dtype.itemsize
+        )
+
+    def as_stored(self, pixels: Tensor) -> list[Tensor]:
+        """The same as the store keeps it. Batches are padded to one size, so no image's result depends on its company."""
+        spare = -len(pixels) % self.batch_size
+        padded = torch.cat([pixels, pixels[:1].expand(spare, -1, -1, -1)]) if spare else pixels
+        return [each[: len(pixels)].to(self.stored_dtype) for each in self.exact(padded)]

@@ -1,0 +1,121 @@
+"""From settings and annotations to a run with nothing left on `auto`. Light enough for a login node."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from detector.data.annotations import refuse
+from detector.data.dataset import Dataset, absolute, open_dataset
+from detector.data.records import Records, areas, positions
+from detector.data.splits import training_splits
+from detector.errors import UserError
+from detector.model.weights import find_weights
+from detector.run import model_file
+from detector.settings import Settings, cache_folder, check, suggestion
+
+_SMALL_BOX_PIXELS = 32  # what the smallest tenth of the boxes should measure after resizing: two cells
+_SIZE_RANGE = (224, 640)
+_DEBUG_IMAGES, _DEBUG_SIZE = 16, 128
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    train: Records
+    val: Records
+    class_ids: dict[str, int]
+    weights: Path | None  # the backbone's; None when --init brings them
+    notes: list[str]
+
+    @property
+    def annotations_digest(self) -> str:
+        return self.train.digest()[:16] + self.val.digest()[:16]
+
+    def description(self) -> str:
+        settings = self.settings
+        return "\n".join(
+            [
+                f"Data: {len(self.train)} training and {len(self.val)} validation images, {len(self.train.classes)} classes",
+                *(f"  Note: {note}" for note in self.notes),
+                f"Model: {settings.task} on {settings.backbone}, unfreeze {settings.unfreeze}, {settings.image_size} px, "
+                f"{settings.epochs} epochs in batches of {settings.batch_size}",
+            ]
+        )
+
+
+def make_plan(settings: Settings) -> Plan:
+    """Read the data, make sure of the weights and resolve every setting. Raises UserError; writes nothing to the run."""
+    check(settings)
+    settings = with_absolute_paths(settings)
+    dataset = open_dataset(settings, cache_folder(settings.cache))
+    refuse(dataset.problems)
+    splits = training_splits(dataset, settings.train_split)
+    classes = chosen_classes(dataset, settings.classes)
+    train, val = splits.train.with_classes(classes), splits.val.with_classes(classes)
+    if settings.debug:
+        train, val = (_with_objects_first(each)[:_DEBUG_IMAGES] for each in (train, val))
+    for name, records in ((settings.train_split, train), ("validation", val)):
+        if not records.object_counts().any():
+            raise UserError(f"--data: the {name} images hold no object of {', '.join(classes) or 'any class'}.")
+    if settings.init:
+        model_file(settings.init)
+    weights = None if settings.init else find_weights(settings.backbone, settings.weights)
+    notes = [splits.note] * bool(splits.note) + _repair_notes(dataset)
+    return Plan(_resolved(settings, train), train, val, dataset.class_ids, weights, notes)
+
+
+def chosen_classes(dataset: Dataset, wanted: tuple[str, ...]) -> tuple[str, ...]:
+    found = positions(wanted, dataset.classes)
+    for name in np.array(wanted, str)[found < 0].tolist():
+        raise UserError(
+            f"--classes: the data has no class {name!r}.{suggestion(name, dataset.classes)} "
+            f"Its classes are: {', '.join(dataset.classes)}."
+        )
+    return tuple(dataset.classes[index] for index in dict.fromkeys(found.tolist())) or dataset.classes
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    files = {name: getattr(settings, name) for name in ("weights", "init")}
+    files["cache"] = settings.cache if settings.cache != "none" else None
+    if settings.proposals not in ("learned", "given", "selective-search"):
+        files["proposals"] = settings.proposals
+    paths = {name: str(Path(path).expanduser().absolute()) for name, path in files.items() if path}
+    return dataclasses.replace(settings, data=absolute(settings.data), **paths)  # type: ignore[arg-type]
+
+
+def _with_objects_first(records: Records) -> Records:
+    return records[np.argsort(records.object_counts() == 0, kind="stable")]
+
+
+def _repair_notes(dataset: Dataset, most: int = 5) -> list[str]:
+    notes = [f"{problem.file}: {problem.message}" for problem in dataset.problems[:most]]
+    rest = len(dataset.problems) - most
+    return notes + [f"and {rest} more such notes, which `detector inspect` lists"] * (rest > 0)
+
+
+def _resolved(settings: Settings, train: Records) -> Settings:
+    objects = train.objects[~train.objects.ignored]
+    image_sides = np.sqrt(train.sizes.prod(axis=1))
+    shares = np.sqrt(areas(objects.xyxy)) / image_sides[objects.image]
+    # A class of small objects counts as much as any other in mAP, however few boxes it has.
+    class_shares = [
+        np.median(shares[objects.label == label]) for label in np.flatnonzero(np.bincount(objects.label) >= 10)
+    ]
+    small_share = float(min([np.quantile(shares, 0.1), *(1.25 * share for share in class_shares)]))
+    # Enlarging far past an image's own size adds cost and no detail.
+    size = max(_SIZE_RANGE[0], min(_SMALL_BOX_PIXELS / small_share, 1.25 * np.median(image_sides), _SIZE_RANGE[1]))
+    size = settings.image_size if isinstance(settings.image_size, int) else 32 * math.ceil(size / 32)
+    automatic = {
+        "image_size": _DEBUG_SIZE if settings.debug else size,
+        "epochs": 2 if settings.debug else max(8, min(round(12 * (800 / len(train)) ** 0.4), 60)),
+        "batch_size": 8 if len(train) < 2000 else 16,
+        "grid_stride": 8 if small_share * size < _SMALL_BOX_PIXELS * 0.6 else 16,
+        "max_detections": max(100, min(2 * int(np.quantile(train.object_counts(), 0.99)), 1000)),
+    }
+    changes = {name: value for name, value in automatic.items() if getattr(settings, name) == "auto"}
+    changes |= {"procs": 1, "workers": 0} if settings.debug else {}
+    changes |= {"unfreeze": "none"} if settings.unfreeze == 0 else {}
+    return dataclasses.replace(settings, **changes)  # type: ignore[arg-type]

@@ -1,0 +1,21 @@
+"""Settings as TOML files."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from detector.errors import UserError
+from detector.files import parse_file
+from detector.run import RECORD_KEYS
+
+# They live beside the commands, and are installed with them.
+_BUILT_IN = Path(__file__).parent.parent / "jobs" / "recipes"
+
+
+def read_recipe(name: str) -> tuple[dict[str, Any], str]:
+    """The values that a built-in recipe or a file sets, and its path. A run's config.toml is a recipe too."""
+    built_in = {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
+    path = built_in.get(name) or Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"--recipe {name}: no such file, and not one of {', '.join(built_in)}.")
+    return {key: value for key, value in parse_file(path, tomllib.loads).items() if key not in RECORD_KEYS}, str(path)

@@ -1,0 +1,106 @@
+"""report.html: one page with everything inside it, and its pictures as PNG files beside it."""
+
+import base64
+import dataclasses
+import io
+import platform
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from detector import __version__
+from detector.files import write_file
+from detector.progress import duration
+from detector.report import plots, wording
+from detector.report.confusion import draw_confusion
+from detector.report.drawing import captioned
+from detector.report.review import Picture, Review
+from detector.run import RunFolder
+
+_SAMPLES, _MISTAKES = 12, 6
+
+
+def png_bytes(image: Image.Image) -> bytes:
+    image.save(content := io.BytesIO(), "PNG", compress_level=3)
+    return content.getvalue()
+
+
+def write_report(
+    run: RunFolder,
+    review: Review,
+    split: str,
+    metrics: dict[str, Any],
+    images: Sequence[str] = (),
+    sweep: dict[str, Any] | None = None,
+) -> None:
+    chosen = review.named(images) or review.spread(_SAMPLES)
+    history, classes, headline = run.read_history(), review.records.classes, review.model.task.headline
+
+    def chart(name: str, image: Image.Image) -> str:
+        write_file(run.pictures / f"{name}.png", content := png_bytes(image))
+        return "data:image/png;base64," + base64.b64encode(content).decode()
+
+    def photo(picture: Picture) -> dict[str, str]:
+        name = re.sub(r"[^\w.-]+", "_", f"{split}-{picture.name}")[:100]
+        write_file(
+            run.pictures / f"{name}.png", png_bytes(captioned(picture.image, f"{picture.name}: {picture.caption}"))
+        )
+        picture.image.save(content := io.BytesIO(), "JPEG", quality=88, subsampling=0)
+        return {
+            "name": picture.name,
+            "caption": picture.caption,
+            "source": "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode(),
+        }
+
+    titles = {"train": "training", "val": "validation"}
+    page = _template().render(
+        name=run.path.name,
+        split=titles.get(split, split),
+        images=len(review.records),
+        settings=dataclasses.asdict(review.model.blueprint.settings) | {"data": " ".join(run.settings().data)},
+        has_boxes=review.model.task.has_boxes,
+        min_score=review.min_score,
+        cards=[
+            (*wording.METRICS.get(key, (key, "")), metrics[key])
+            for key in dict.fromkeys([headline, *wording.METRICS])
+            if key in metrics
+        ],
+        per_class=metrics["per_class"],
+        columns=wording.COLUMNS,
+        best_epoch=history["best_epoch"],
+        epochs=len(history["epochs"]),
+        curves=chart("loss-curves", plots.learning_curves(history["epochs"], headline)),
+        confusions=[
+            chart(f"confusion-{key}", draw_confusion(np.array(counts), classes, titles[key]))
+            for key, counts in history["confusion"].items()
+        ],
+        precision_recall=chart(f"precision-recall-{split}", plots.precision_recall(review.curves())),
+        samples=[photo(review.picture(index)) for index in chosen],
+        mistakes=[photo(review.picture(index)) for index in review.worst(_MISTAKES)],
+        sweep=sweep,
+        sweep_plot=sweep and chart("sweep", plots.sweep_scores(sweep["trials"], sweep["swept"], headline)),
+        facts={
+            "time spent": duration(run.read_metrics()["seconds"]),
+            "hardware": history["hardware"],
+            "detector": __version__,
+            "Python": platform.python_version(),
+            **{package: version(package) for package in ("torch", "torchvision", "timm")},
+        },
+    )
+    write_file(run.report, page)
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["figure"] = lambda value: (
+        "-" if value is None else f"{value:.3f}" if isinstance(value, float) else value
+    )
+    return environment.get_template("page.html")

@@ -1,0 +1,103 @@
+"""A model's detections on a split, set against the truth, as pictures and curves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from detector.data.images import read_image
+from detector.data.layout import image_stem, loose
+from detector.data.records import Records, areas
+from detector.errors import UserError
+from detector.evaluation.detections import Detections
+from detector.evaluation.matching import match_in_turn, match_voc
+from detector.evaluation.metrics import CURVE_RECALLS, TOP, image_aps, precision_at_recalls
+from detector.model.network import Model
+from detector.report.drawing import CORRECT, IGNORED, MISSED, WRONG, Mark, draw_marks, label_text
+
+_SIDE = 480
+_MOST_MARKS = 60
+
+
+class Picture(NamedTuple):
+    name: str
+    image: Image.Image
+    caption: str
+
+
+@dataclass(frozen=True)
+class Review:
+    model: Model
+    records: Records
+    detections: Detections
+    min_score: float
+
+    def rankings(self) -> dict[str, tuple[np.ndarray, np.ndarray, int]]:
+        """For each class that is there: its detections' scores, which are correct, and how many objects it has."""
+        truth, matches = self.model.task.judge(self.detections, self.records, self.model.framing, match_voc)
+        positives = np.bincount(truth.label[~truth.ignored], minlength=len(self.records.classes))
+        rankings = {}
+        for label in np.flatnonzero(positives):
+            mine = (self.detections.label == label) & ~matches.ignored
+            rankings[self.records.classes[label]] = (
+                self.detections.score[mine],
+                matches.correct[mine],
+                int(positives[label]),
+            )
+        return rankings
+
+    def curves(self) -> dict[str, np.ndarray]:
+        return {name: precision_at_recalls(*ranking, CURVE_RECALLS) for name, ranking in self.rankings().items()}
+
+    def named(self, names: Sequence[str]) -> list[int]:
+        """The images with these file names."""
+        index = {loose(image_stem(path)): at for at, path in enumerate(self.records.paths.tolist())}
+        if missing := [name for name in names if loose(image_stem(name)) not in index]:
+            raise UserError(
+                f"--images: this split has no {', '.join(missing)}. Its images have names like {next(iter(index))}."
+            )
+        return [index[loose(image_stem(name))] for name in names]
+
+    def spread(self, count: int) -> list[int]:
+        """Images taken at even steps, not for how well they went."""
+        return np.unique(np.linspace(0, len(self.records) - 1, count).astype(int)).tolist()
+
+    def worst(self, count: int) -> list[int]:
+        """Half for the surest wrong detections, half for the largest missed objects."""
+        kept = self.detections[self.detections.score >= self.min_score]
+        truth, matches = self.model.task.judge(kept, self.records, self.model.framing, match_in_turn)
+        wrong, missed = kept[matches.wrong], truth[~matches.found & ~truth.ignored]
+        surest = list(dict.fromkeys(wrong.image[np.argsort(-wrong.score, kind="stable")].tolist()))
+        shares = areas(missed.xyxy) / self.records.sizes[missed.image].prod(axis=1)
+        largest = missed.image[np.argsort(-shares, kind="stable")].tolist()
+        return list(dict.fromkeys([*surest[: count // 2], *largest, *surest]))[:count]
+
+    def picture(self, index: int) -> Picture:
+        records, task, framing = self.records[np.array([index])], self.model.task, self.model.framing
+        mine = self.detections[self.detections.image == index]
+        mine = Detections(np.zeros(len(mine), np.int64), mine.xyxy, mine.score, mine.label)[
+            np.argsort(-mine.score, kind="stable")
+        ]
+        kept = mine[mine.score >= self.min_score]
+        truth, matches = task.judge(kept, records, framing, match_in_turn)
+
+        def mark(box: np.ndarray, label: int, score: float | None, colour: tuple[int, int, int]) -> Mark:
+            return Mark(tuple(box) if task.has_boxes else None, label_text(records.classes[label], score), colour)
+
+        marks = [
+            mark(box, label, score, CORRECT if correct else IGNORED if ignored else WRONG)
+            for box, label, score, correct, ignored in zip(kept.xyxy, kept.label, kept.score, *matches[:2], strict=True)
+        ]
+        missed = truth[~matches.found & ~truth.ignored]
+        marks = marks[:_MOST_MARKS] + [
+            mark(box, label, None, MISSED) for box, label in zip(missed.xyxy, missed.label, strict=True)
+        ]
+        _, all_matches = task.judge(mine, records, framing, match_in_turn)
+        objects = int((~truth.ignored).sum())
+        ap = image_aps(np.pad(all_matches.correct[~all_matches.ignored], (0, TOP))[None, :TOP], np.array([objects]))[0]
+        (width, height), path = records.sizes[0].tolist(), str(records.paths[0])
+        image = draw_marks(read_image(path, max(width, height) / _SIDE), (width, height), marks, _SIDE)
+        counts = f"{matches.correct.sum()} correct, {matches.wrong.sum()} wrong, {len(missed)} missed"
+        return Picture(image_stem(path), image, f"AP@10 {ap:.2f}; {counts}" if objects else f"no true object; {counts}")

@@ -1,0 +1,19 @@
+"""The tasks. Each is one module with one subclass of `base.Task`, listed here."""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from detector.tasks.base import Task
+
+TASKS = {
+    "region": "detector.tasks.region:RegionTask",
+    "grid": "detector.tasks.grid:GridTask",
+    "localize": "detector.tasks.localize:LocalizeTask",
+    "multilabel": "detector.tasks.multilabel:MultilabelTask",
+}
+
+
+def task_class(name: str) -> "type[Task]":
+    """Imported on demand: a task needs torch, and the command line must start without it."""
+    return pkgutil.resolve_name(TASKS[name])

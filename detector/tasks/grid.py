@@ -1,0 +1,142 @@
+"""Dense prediction: each cell of the feature map says whether it holds an object, which one, and its box."""
+
+import math
+import os
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from detector.data.records import NOTHING
+from detector.data.samples import Batch
+from detector.model.boxes import area, centres, clipped, giou_loss, image_fractions, iou, sides, take
+from detector.model.layers import WIDTH, Maps, Neck, mlp
+from detector.settings import Learning, number
+from detector.tasks.base import Candidates, Output, Task, Totals
+
+X = lambda k, d: float(os.environ.get(k, d))
+
+_CELLS_PER_OBJECT = 8  # every object weighs as much as this many cells, however many hold it
+_PRIOR = 0.01
+
+
+class Assignment(NamedTuple):
+    owner: Tensor  # (B, cells) the row of the object that a cell holds
+    held: Tensor  # (B, cells) whether it holds one
+    unsure: Tensor  # (B, cells) it lies on a difficult object or a crowd, and holds no other
+
+
+def cell_centres(grid: tuple[int, int], shape: tuple[int, int], device: torch.device) -> Tensor:
+    """(cells, 2) x and y in the pixels of a view of `shape`, row by row."""
+    y, x = (
+        (torch.arange(cells, device=device) + 0.5) * (side / cells) for cells, side in zip(grid, shape, strict=True)
+    )
+    return torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1).flatten(0, 1)
+
+
+def assign(batch: Batch, grid: tuple[int, int], cells: str, conflict: str) -> Assignment:
+    """A cell holds the object whose centre lies in it; with `nearby` also one whose middle covers the cell's centre."""
+    points, middles = cell_centres(grid, batch.shape, batch.boxes.device), centres(batch.boxes)
+    cell_height, cell_width = (side / count for side, count in zip(batch.shape, grid, strict=True))
+    row = (middles[..., 1] / cell_height).long().clamp(0, grid[0] - 1)
+    column = (middles[..., 0] / cell_width).long().clamp(0, grid[1] - 1)
+    at_centre = (
+        torch.arange(len(points), device=points.device)[:, None] == (row * grid[1] + column)[:, None]
+    )  # (B, cells, M)
+    dx, dy = ((points[:, None, axis] - middles[:, None, :, axis]).abs() for axis in (0, 1))
+    width, height = sides(batch.boxes)[:, None].unbind(-1)
+    inside = (dx < width / 2) & (dy < height / 2)
+    wanted = at_centre
+    if cells == "nearby":
+        wanted = wanted | (
+            inside & (dx < (width / 4).clamp(min=cell_width)) & (dy < (height / 4).clamp(min=cell_height))
+        )
+    wanted = wanted & batch.counted[:, None]
+    cost = (
+        dx**2 + dy**2 if conflict == "nearest" else area(batch.boxes)[:, None] * (1 if conflict == "smallest" else -1)
+    )
+    held = wanted.any(-1)
+    return Assignment(
+        torch.where(wanted, cost, math.inf).argmin(-1), held, (inside & batch.ignored[:, None]).any(-1) & ~held
+    )
+
+
+def target_tensor(batch: Batch, grid: tuple[int, int], assignment: Assignment, fractions: bool) -> Tensor:
+    """(B, rows, columns, 1 + 4 + 1): objectness, box, class. An empty cell is all zeros."""
+    boxes = take(batch.boxes, assignment.owner)
+    boxes = image_fractions(boxes, batch.shape) if fractions else boxes
+    labels = take(batch.labels, assignment.owner)[..., None]
+    return (torch.cat([torch.ones_like(labels), boxes, labels], dim=-1) * assignment.held[..., None]).unflatten(1, grid)
+
+
+def decode_boxes(raw: Tensor, points: Tensor, stride: float) -> Tensor:
+    """From the log distances to the four sides, taken from the cell's far edge so that a box may miss its centre."""
+    reach = (raw.clamp(max=8).exp() - 0.5) * stride
+    corner = points - reach[..., :2]
+    return torch.cat([corner, torch.maximum(points + reach[..., 2:], corner + 0.01)], dim=-1)
+
+
+def best_candidates(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The best of (B, N, C) scores, as (B, count) scores, rows and labels."""
+    best, places = scores.flatten(1).topk(min(count, scores.shape[1] * scores.shape[2]), dim=1)
+    return best, places // scores.shape[2], places % scores.shape[2]
+
+
+class GridTask(Task):
+    def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
+        super().__init__(settings, classes, maps)
+        self.neck = Neck(maps, number(settings.grid_stride))
+        bias = torch.tensor([math.log(_PRIOR / (1 - _PRIOR))] * classes + [1.0] * 4)
+        self.head = mlp(WIDTH, classes + 4, settings.hidden_layers, bias)
+        self.direct = nn.Conv2d(maps.channels[-1], classes, 1, bias=False)
+        nn.init.zeros_(self.direct.weight)
+
+    def forward(self, maps: list[Tensor], batch: Batch) -> Output:
+        grid = self.neck(maps, batch.shape)
+        raw = self.head(grid.flatten(2).mT).float()
+        points = cell_centres(grid.shape[2:], batch.shape, grid.device)
+        boxes = decode_boxes(raw[..., self.classes :], points, self.neck.stride)
+        direct = functional.interpolate(self.direct(maps[-1]).float(), grid.shape[2:]).flatten(2).mT
+        return {"grid": grid, "cell_logits": raw[..., : self.classes] + direct * X("DIRECT", 0), "cell_boxes": boxes}
+
+    def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        logits, boxes = output["cell_logits"], output["cell_boxes"]
+        grid, units = (output["grid"].shape[2], output["grid"].shape[3]), self.settings.grid_box_loss
+        owner, held, unsure = assignment = assign(batch, grid, self.settings.cells, self.settings.conflict)
+        targets = target_tensor(batch, grid, assignment, fractions=units == "fractions").flatten(1, 2)
+        true_boxes, labels = targets[..., 1:5], targets[..., 5].long()
+        cells_of_owner = torch.zeros_like(batch.boxes[..., 0]).scatter_add_(1, owner, held.float()).gather(1, owner)
+        weights = held * (_CELLS_PER_OBJECT / cells_of_owner.clamp(min=1)) ** X("POW", 0.5)
+
+        # Quality focal loss: a cell's score should be the IoU of its box, so that better boxes rank higher.
+        guessed = image_fractions(boxes, batch.shape) if units == "fractions" else boxes
+        is_true = (labels[..., None] == torch.arange(self.classes, device=labels.device)) & held[..., None]
+        quality = is_true * iou(guessed.detach(), true_boxes)[..., None]
+        scores = logits.sigmoid()
+        focal = functional.binary_cross_entropy_with_logits(logits, quality, reduction="none") * (scores - quality) ** 2
+        class_loss = (focal.sum(-1) * torch.where(held, weights, ~unsure)).sum() * X("CW", 1)
+        class_loss = (
+            class_loss
+            + X("CE", 0)
+            * (
+                functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none") * weights.flatten()
+            ).sum()
+        )
+
+        box_errors = 2 * giou_loss(guessed, true_boxes) if units == "giou" else (guessed - true_boxes).abs().sum(-1)
+        box_loss = (
+            (box_errors * weights).sum() * self.settings.box_weight / (max(batch.shape) if units == "pixels" else 1)
+        )
+        normaliser = _CELLS_PER_OBJECT * totals.objects
+        best, predicted = scores.detach().max(-1)
+        confusion = self.confusion(
+            torch.where(held, labels, NOTHING), torch.where(best > 0.3, predicted, NOTHING), ~unsure
+        )
+        return {"cell_class": class_loss / normaliser, "cell_box": box_loss / normaliser}, {"confusion": confusion}
+
+    def candidates(self, output: Output, batch: Batch) -> Candidates:
+        scores, cells, labels = best_candidates(
+            output["cell_logits"].sigmoid(), 10 * number(self.settings.max_detections)
+        )
+        return Candidates(clipped(take(output["cell_boxes"], cells), batch.shape), scores, labels)

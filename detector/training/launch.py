@@ -1,0 +1,144 @@
+"""Starting ranks on this machine, and what any launcher tells a rank."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from detector.errors import Stopped, TrainingError, UserError
+from detector.lease import JobIsAlive
+from detector.signals import shielded_children, stop_on_signals
+
+T = TypeVar("T")
+
+
+def _never() -> bool:
+    return False
+
+
+class Meeting(Protocol):
+    """How rank 0 tells the others the port that it found free."""
+
+    def announce(self, port: int) -> None: ...
+
+    def find(self) -> tuple[str, int]: ...
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in a run, and the plain callables through which a laptop, Slurm or Ray steers it."""
+
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    local_ranks: int = 1
+    rendezvous: str | Meeting = "env://"
+    cpus: int | None = None  # granted by a scheduler
+    has_gpu: bool = False  # likewise: then not using it is an error
+    local_disk: Path | None = None  # where to copy stored features for the length of a job
+    job: str | None = None
+    job_is_alive: JobIsAlive | None = None
+    should_stop: Callable[[], bool] = field(default=_never)
+    on_epoch: Callable[[list[dict[str, Any]]], None] | None = None  # gets every epoch so far
+    quiet: bool = False  # says nothing, and writes no report
+
+
+def launch(work: Callable[[Seat], T], procs: int, **seat: Any) -> T:
+    """Run `work` as this process's rank under torchrun, or on `procs` ranks here. Returns the first rank's result."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        names = {"rank": "RANK", "ranks": "WORLD_SIZE", "local_rank": "LOCAL_RANK", "local_ranks": "LOCAL_WORLD_SIZE"}
+        seat |= {name: int(os.environ[variable]) for name, variable in names.items()}
+    elif procs > 1:
+        return _spawn(work, procs, seat)
+    also = seat.pop("should_stop", _never)
+    with stop_on_signals() as signalled:
+        return work(Seat(should_stop=lambda: signalled() or also(), **seat))
+
+
+def _spawn(work: Callable[[Seat], T], procs: int, seat: dict[str, Any]) -> T:
+    context = multiprocessing.get_context("spawn")
+    should_stop, on_epoch = seat.pop("should_stop", _never), seat.pop("on_epoch", None)
+    stop = context.RawValue("b", 0)
+    resource_tracker.ensure_running()  # starting it later would lift the children's shield
+    with tempfile.TemporaryDirectory() as folder, stop_on_signals() as signalled:
+        seat |= {"ranks": procs, "local_ranks": procs, "rendezvous": f"file://{folder}/ranks"}
+        ranks = {}
+        try:
+            for rank in range(procs):
+                ours, theirs = context.Pipe()
+                process = context.Process(
+                    target=_rank, args=(work, seat | {"rank": rank, "local_rank": rank}, stop, theirs)
+                )
+                with shielded_children():
+                    process.start()
+                theirs.close()
+                ranks[ours] = (rank, process)
+            outcomes: dict[int, Any] = {}
+            while len(outcomes) < procs:
+                stop.value = signalled() or should_stop()
+                for pipe in wait([pipe for pipe, (rank, _) in ranks.items() if rank not in outcomes], timeout=0.05):
+                    assert isinstance(pipe, Connection)
+                    kind, value = _receive(pipe, *ranks[pipe])
+                    if kind == "epoch":
+                        pipe.send(on_epoch and on_epoch(value))
+                    elif kind == "error":
+                        raise value
+                    else:
+                        outcomes[ranks[pipe][0]] = value
+        finally:
+            for _, process in ranks.values():
+                process.kill()
+                process.join()
+    if isinstance(outcomes[0], Stopped):
+        raise outcomes[0]
+    return outcomes[0]
+
+
+def _receive(pipe: Connection, rank: int, process: Any) -> tuple[str, Any]:
+    try:
+        return pipe.recv()
+    except (EOFError, ConnectionError):
+        process.join()
+        hint = " The system may have run out of memory: raise --accumulate or lower --procs." * (process.exitcode == -9)
+        raise TrainingError(f"Rank {rank} died with exit code {process.exitcode}.{hint}") from None
+
+
+def _rank(work: Callable[[Seat], Any], seat: dict[str, Any], stop: Any, pipe: Connection) -> None:
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    def on_epoch(metrics: list[dict[str, Any]]) -> None:
+        pipe.send(("epoch", metrics))
+        pipe.recv()
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    message: tuple[str, Any]
+    try:
+        with stop_on_signals() as signalled:
+            message = (
+                "done",
+                work(Seat(should_stop=lambda: signalled() or bool(stop.value), on_epoch=on_epoch, **seat)),
+            )
+    except KeyboardInterrupt:
+        os._exit(1)
+    except Stopped as stopped:
+        message = ("done", stopped)
+    except (UserError, TrainingError, OSError) as error:
+        message = ("error", error)
+    except Exception:
+        message = ("error", TrainingError(f"Rank {seat['rank']} failed:\n{traceback.format_exc()}"))
+    sys.stdout.flush()
+    pipe.send(message)
+    threading.Event().wait()  # the parent ends all ranks together; leaving first would fail the others

@@ -1,0 +1,111 @@
+"""A model with its optimiser and schedule: everything that one training step changes."""
+
+import math
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from detector.data.samples import Batch
+from detector.model.network import Model
+from detector.settings import Learning
+from detector.tasks.base import Totals
+from detector.training.scoring import Tally
+from detector.training.session import Session
+
+_WARM_UP = 0.05  # of all steps
+_MOST_GRADIENT_NORM = 5.0
+
+
+def rate_factors(step: int, total_steps: int) -> dict[str, float]:
+    """The share of its peak rate that each part learns at: a warm-up, then a cosine to zero.
+
+    The backbone's warm-up follows the head's, so that a random head's gradients never reach pretrained weights.
+    """
+    warm_up = max(1, round(_WARM_UP * total_steps))
+    decay = (1 + math.cos(math.pi * step / total_steps)) / 2
+    return {"head": min(1, (step + 1) / warm_up) * decay, "backbone": max(0, min(1, (step + 1) / warm_up - 1)) * decay}
+
+
+def make_optimiser(model: Model, settings: Learning, device: torch.device) -> torch.optim.AdamW:
+    groups = []
+    for part, module, peak in (
+        ("head", model.task, settings.lr),
+        ("backbone", model.backbone, settings.lr * settings.backbone_lr_scale),
+    ):
+        for decays in (True, False):  # biases and norms do not
+            if members := [each for each in module.parameters() if each.requires_grad and (each.ndim > 1) == decays]:
+                groups.append(
+                    {"params": members, "part": part, "peak": peak, "weight_decay": settings.weight_decay * decays}
+                )
+    return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-6, fused=device.type != "mps")
+
+
+class Learner:
+    def __init__(self, model: Model, total_steps: int, session: Session) -> None:
+        self.model, self.total_steps, self.hardware, self.ranks = (
+            model,
+            total_steps,
+            session.hardware,
+            session.world.size,
+        )
+        self.optimiser = make_optimiser(model, model.blueprint.settings, session.device)
+        self.parameters = [each for group in self.optimiser.param_groups for each in group["params"]]
+        self.scaler = torch.amp.GradScaler(session.device.type, enabled=self.hardware.head_dtype == torch.float16)
+        self.module: nn.Module = DistributedDataParallel(model, broadcast_buffers=False) if self.ranks > 1 else model
+
+    def backward(self, batches: list[Batch], totals: Totals, weight: float = 1.0) -> Tally:
+        """Sum the gradients of these passes over all ranks. Returns this rank's losses and counts."""
+        self.module.train()
+        self.optimiser.zero_grad()
+        tally: Tally = {}
+        for batch in batches:
+            is_quiet = isinstance(self.module, DistributedDataParallel) and batch is not batches[-1]
+            with self.module.no_sync() if is_quiet else nullcontext():  # type: ignore[operator]
+                output = self.module(batch, self.hardware.backbone_dtype, self.hardware.head_dtype)
+                losses, counts = self.model.task.losses(output, batch, totals)
+                # DDP averages over the ranks, and the terms are already shares of the whole step.
+                self.scaler.scale(torch.stack(list(losses.values())).sum() * (weight * self.ranks)).backward()
+            add_to(tally, {f"loss/{name}": value.detach() for name, value in losses.items()} | counts)
+        return tally if weight else {}
+
+    def update(self, step: int) -> None:
+        factors = rate_factors(step, self.total_steps)
+        for group in self.optimiser.param_groups:
+            group["lr"] = group["peak"] * factors[group["part"]]
+        self.scaler.unscale_(self.optimiser)
+        nn.utils.clip_grad_norm_(self.parameters, _MOST_GRADIENT_NORM, foreach=self.hardware.device.type != "mps")
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+
+    def rates(self) -> dict[str, float]:
+        return {group["part"]: group["lr"] for group in self.optimiser.param_groups}
+
+    def is_finite(self) -> bool:
+        return _all_finite(self.parameters)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self.model.trained_state(),
+            "moments": self.optimiser.state_dict()["state"],
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["weights"], strict=False)
+        # The groups are this machine's own: whether the update is fused is no part of what was learned.
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state["moments"]})
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+def add_to(tally: Tally, more: Tally) -> None:
+    for name, value in more.items():
+        tally[name] = tally[name] + value if name in tally else value
+
+
+def _all_finite(tensors: Iterable[Tensor]) -> bool:
+    return bool(torch.stack([each.detach().isfinite().all() for each in tensors]).all())

@@ -1,0 +1,155 @@
+"""The one training loop, for every task, device and launcher."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from detector.data.loader import loading
+from detector.data.sampler import epoch_batches, passes, rank_passes, steps_per_epoch
+from detector.data.samples import Augmentation, Batch, Samples
+from detector.errors import Stopped, TrainingError
+from detector.model.network import FrozenPart
+from detector.progress import Advance
+from detector.settings import Settings, number
+from detector.training.journal import Journal, Progress
+from detector.training.learner import Learner, add_to
+from detector.training.scoring import Tally, added, at_the_cut, metrics_of, run_over, totals_of
+from detector.training.session import Session
+
+_LOG_STEPS = 10
+_CALIBRATION_IMAGES = 32
+
+
+@dataclass(frozen=True)
+class _Share:
+    """Loads one rank's share of a step."""
+
+    samples: Samples
+    augmentation: Augmentation
+    rank: int
+    ranks: int
+    accumulate: int
+
+    def __call__(self, images: np.ndarray) -> tuple[list[Batch], bool]:
+        """The passes, and whether they count: a rank with no sample runs a stand-in, since DDP waits for every rank."""
+        mine = rank_passes(images, self.samples.shapes, self.rank, self.ranks, self.accumulate)
+        return [self.samples.batch(each, self.augmentation) for each in mine or [np.zeros(1, int)]], bool(mine)
+
+
+class Trainer:
+    def __init__(
+        self, settings: Settings, train: Samples, val: Samples, frozen: FrozenPart, session: Session, journal: Journal
+    ) -> None:
+        self.settings, self.train, self.val, self.frozen = settings, train, val, frozen
+        self.session, self.journal, self.model = session, journal, frozen.model
+        self.epochs, self.batch_size = number(settings.epochs), number(settings.batch_size)
+        self.epoch_steps = steps_per_epoch(len(train), self.batch_size)
+        self.learner = Learner(self.model, self.epochs * self.epoch_steps, session)
+        self.progress = Progress()
+        self._unlogged: Tally = {}  # this rank's sums since the last look, still on the device
+        self._looked_at, self._unlogged_steps, self._unlogged_images = time.monotonic(), 0, 0
+
+    def calibrate(self) -> None:
+        """Measure the features of a few training images, once, before the first step."""
+        images = np.unique(np.linspace(0, len(self.train) - 1, _CALIBRATION_IMAGES).astype(int))
+        batches = (self.train.batch(each) for each in passes(images, self.train.shapes, self.frozen.batch_size))
+        self.model.calibrate(at_the_cut(batch, self.frozen) for batch in batches)
+
+    def run(self) -> None:
+        """Train to the last epoch, from wherever `progress` stands. Raises Stopped, once saved, if asked to stop."""
+        progress, session = self.progress, self.session
+        if session.world.size > 1:
+            # DDP regroups its gradients after its first step. Get that over with, so a resumed run adds in the same order.
+            self._backward(self._share(0)(np.zeros(0, int)), np.zeros(1, int))
+        with session.progress("Training", self.learner.total_steps, progress.step) as advance:
+            while True:
+                # Before each epoch and after the last, so that one that ended just before a kill is still told.
+                if progress.epochs and session.seat.on_epoch and session.world.is_main:
+                    session.seat.on_epoch(progress.epochs)
+                if len(progress.epochs) == self.epochs:
+                    return
+                session.stop_if_asked()
+                self._train_epoch(len(progress.epochs), advance)
+                self._validate()
+                self._save()
+
+    def _train_epoch(self, epoch: int, advance: Advance) -> None:
+        progress, session = self.progress, self.session
+        steps = epoch_batches(self.train.shapes[: len(self.train)], self.batch_size, self.settings.seed, epoch)[
+            progress.step - epoch * self.epoch_steps :
+        ]
+        workers = session.hardware.workers(augmenting=not self.model.cut)
+        self._looked_at = time.monotonic()
+        with loading(self._share(epoch), steps, workers, session.device.type == "cuda") as loaded:
+            for images, share in zip(steps, loaded, strict=True):
+                tally = self._backward(share, images)
+                self.learner.update(progress.step)
+                progress.step += 1
+                self._unlogged_steps += 1
+                self._unlogged_images += len(images)
+                add_to(self._unlogged, tally)
+                stop, save = session.world.any(session.seat.should_stop(), self.journal.checkpoint_is_due())
+                if stop or save or progress.step % _LOG_STEPS == 0 or progress.step % self.epoch_steps == 0:
+                    self._look(tally)
+                advance(progress.step)
+                session.publish_now_and_then(step=progress.step, phase=f"epoch {epoch + 1}/{self.epochs}")
+                if stop or save:
+                    self._save()
+                if stop:
+                    raise Stopped
+
+    def _share(self, epoch: int) -> _Share:
+        settings, world = self.settings, self.session.world
+        augmentation = Augmentation(settings.seed, epoch, self.model.task.noise, pixels=not self.model.cut)
+        return _Share(self.train, augmentation, world.rank, world.size, settings.accumulate)
+
+    def _backward(self, share: tuple[list[Batch], bool], images: np.ndarray) -> Tally:
+        batches, is_real = share
+        return self.learner.backward(
+            [at_the_cut(batch, self.frozen) for batch in batches], totals_of(self.train, images), is_real
+        )
+
+    def _look(self, last_step: Tally) -> None:
+        """Bring the sums since the last look together from all ranks, log them, and make sure that they are numbers."""
+        gathered = self.session.world.gather([added([self._unlogged]), added([last_step])])
+        sums, last = (added(list(column)) for column in zip(*gathered, strict=True))
+        losses = {name: float(value) / self._unlogged_steps for name, value in split_losses(sums).items()}
+        if not math.isfinite(sum(losses.values())):
+            raise self._diverged()
+        progress, seconds = self.progress, time.monotonic() - self._looked_at
+        progress.last_loss = float(sum(split_losses(last).values()))
+        progress.tally = added([progress.tally, sums])
+        self.journal.log_steps(progress.step, losses, self.learner.rates(), self._unlogged_images / seconds)
+        self._unlogged, self._looked_at, self._unlogged_steps, self._unlogged_images = {}, time.monotonic(), 0, 0
+
+    def _validate(self) -> None:
+        progress = self.progress
+        self.session.publish(step=progress.step, phase=f"validating epoch {len(progress.epochs) + 1}/{self.epochs}")
+        scored = run_over(self.val, self.frozen, self.session)
+        if scored is None:
+            self._save()
+            raise Stopped
+        if not math.isfinite(sum(scored.losses.values())):
+            raise self._diverged()
+        metrics = metrics_of(scored, self.val, self.model, None)
+        train_losses = {name: float(value) / self.epoch_steps for name, value in split_losses(progress.tally).items()}
+        self.journal.log_epoch(progress, self.model, train_losses, scored, metrics)
+
+    def _save(self) -> None:
+        if not self.learner.is_finite():
+            raise self._diverged()
+        self.journal.save_checkpoint(self.progress, self.learner.state_dict())
+
+    def _diverged(self) -> TrainingError:
+        return TrainingError(
+            f"The loss became NaN or infinite by step {self.progress.step}. The last good checkpoint and model are kept. "
+            f"Start a new run with a lower --lr (it was {self.settings.lr:g})"
+            + (", or resume with --precision fp32." if self.session.hardware.head_dtype == torch.float16 else ".")
+        )
+
+
+def split_losses(tally: Tally) -> Tally:
+    return {name.removeprefix("loss/"): value for name, value in tally.items() if name.startswith("loss/")}

@@ -1,0 +1,171 @@
+"""A run from start to end on one rank: take the folder, build the model, store features, train, write the results."""
+
+import errno
+import hashlib
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from detector.data.samples import Samples
+from detector.errors import Stopped, TrainingError, UserError
+from detector.files import write_json
+from detector.lease import Lease
+from detector.model.network import Blueprint, FrozenPart, Model
+from detector.plan import Plan, make_plan
+from detector.report.review import Review
+from detector.run import RunFolder
+from detector.settings import Learning, Settings, part
+from detector.training.checkpoints import load_newest
+from detector.training.features import make_samples
+from detector.training.journal import Journal, Progress
+from detector.training.launch import Seat
+from detector.training.loop import Trainer
+from detector.training.scoring import metrics_of, run_over
+from detector.training.session import Session
+
+
+def train_rank(settings: Settings, seat: Seat, ready_plan: Plan | None = None) -> dict[str, Any]:
+    """Start or continue the run in `settings.out`. Returns its final figures, or raises Stopped once saved."""
+    assert settings.out
+    run = RunFolder(settings.out)
+    with Session(settings, seat) as session:
+        plan = ready_plan or session.world.from_main(lambda: make_plan(settings))
+        model = first_model(plan)
+        lease = _take(run, plan, session)
+        if session.world.from_main(lambda: run.status().state == "finished"):
+            return run.read_metrics()
+        try:
+            return _train(run, plan, model, session, Journal(run, plan.settings, session, lease))
+        except (Stopped, KeyboardInterrupt, SystemExit):  # the last is how Ray Tune stops a trial
+            session.publish(state="interrupted")
+            raise
+        except Exception as error:
+            explained = _explained(error, plan)
+            with suppress(OSError, TrainingError):  # the disk may be full, or the folder no longer ours
+                session.publish(state="failed", message=str(explained))
+            raise explained from (None if explained is not error else error.__cause__)
+
+
+def first_model(plan: Plan) -> Model:
+    settings, classes = plan.settings, plan.train.classes
+    class_ids = {name: plan.class_ids[name] for name in classes if name in plan.class_ids}
+    model = Model(Blueprint(part(Learning, settings), classes, class_ids), plan.weights)
+    if settings.init:
+        model.inherit(Model.load(settings.init))
+    return model
+
+
+def _take(run: RunFolder, plan: Plan, session: Session) -> Lease | None:
+    """Become the run's one writer. Only rank 0 gets the lease."""
+    leases: list[Lease] = []
+
+    def publish(advanced: bool = False, **status: Any) -> None:
+        leases[0].confirm()
+        run.set_status(work_done=run.status().work_done + advanced, **status)
+
+    def take() -> None:
+        run.check_usable(plan.settings, plan.annotations_digest)
+        leases.append(Lease(run.leases, session.seat.job, session.seat.job_is_alive))
+        session.callback(leases[0].close)
+        run.check_usable(plan.settings, plan.annotations_digest)  # another run may have come and gone meanwhile
+        if run.status().state != "finished":
+            run.write_config(plan.settings, plan.annotations_digest)
+            session.publish, session.log = publish, run.log
+            publish(state="running", message="", phase="starting", job=session.seat.job)
+
+    session.world.from_main(take)
+    return leases[0] if leases else None
+
+
+def _train(run: RunFolder, plan: Plan, model: Model, session: Session, journal: Journal) -> dict[str, Any]:
+    settings, world = plan.settings, session.world
+    session.say(f"Device: {session.hardware}" + f", {world.size} ranks" * (world.size > 1))
+    frozen, (train, val) = _samples(plan, model, session)
+    trainer = Trainer(settings, train, val, frozen, session, journal)
+    journal.inputs = hashlib.sha256(
+        train.keys.tobytes() + val.keys.tobytes() + frozen.recipe()["weights"].encode()
+    ).hexdigest()
+    saved = world.from_main(lambda: load_newest(run.checkpoints, session.say))
+    if saved:
+        if saved["inputs"] != journal.inputs:
+            raise UserError(
+                f"An image or the backbone's weights changed since {run.path} began. Restore it, or choose another --out."
+            )
+        trainer.learner.load_state_dict(saved["learner"])
+        trainer.progress = Progress(**saved["progress"])
+        session.say(f"Resuming at step {trainer.progress.step} of {trainer.learner.total_steps}")
+    elif not settings.init:
+        trainer.calibrate()
+    journal.open(trainer.progress, saved["events"] if saved else {})
+    session.publish(step=trainer.progress.step, total_steps=trainer.learner.total_steps)
+    trainer.run()
+    return _finish(run, trainer)
+
+
+def _finish(run: RunFolder, trainer: Trainer) -> dict[str, Any]:
+    progress, model, session = trainer.progress, trainer.model, trainer.session
+    session.publish(phase="reporting")
+    model.load_state_dict(progress.best_weights, strict=False)
+    min_score = progress.epochs[progress.best_epoch - 1]["val"]["min_score"]
+    scored = run_over(trainer.val, trainer.frozen, session)
+    if scored is None:
+        raise Stopped
+
+    def write() -> dict[str, Any]:
+        trainer.journal.count_time(progress)
+        review = Review(model, trainer.val.records, scored.detections, min_score)
+        model.save(run.model, min_score)
+        trainer.journal.log_review(review, progress.step)
+        metrics = conclude(run, review, metrics_of(scored, trainer.val, model, min_score), progress.seconds)
+        if not session.seat.quiet:
+            from detector.report.page import write_report  # matplotlib takes a second that a trial can spare
+
+            write_report(run, review, "val", metrics)
+        session.publish(state="finished", phase="", step=progress.step)
+        return metrics
+
+    return session.world.from_main(write)
+
+
+def conclude(run: RunFolder, review: Review, validation: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """Write metrics.json, from the chosen model's validation metrics and the run's history."""
+    history = run.read_history()
+    metrics = {
+        "split": "val",
+        "headline": review.model.task.headline,
+        "best_epoch": history["best_epoch"],
+        "steps": history["epochs"][-1]["step"],
+        "last_loss": history["epochs"][-1]["last_loss"],
+        "seconds": round(seconds, 1),
+        **validation,
+    }
+    write_json(run.metrics, metrics)
+    return metrics
+
+
+def store_features(plan: Plan, seat: Seat) -> None:
+    """Fill the store for a run, and do no more."""
+    with Session(plan.settings, seat) as session:
+        _samples(plan, first_model(plan), session)
+
+
+def _samples(plan: Plan, model: Model, session: Session) -> tuple[FrozenPart, list[Samples]]:
+    frozen = FrozenPart(model.to(session.device), session.hardware.backbone_dtype, session.device)
+    return frozen, make_samples([plan.train, plan.val], frozen, session, plan.settings.flip)
+
+
+def _explained(error: Exception, plan: Plan) -> Exception:
+    """Failures that a user can do something about, in those terms."""
+    kept = "The last checkpoint is kept."
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        text in str(error) for text in ("can't allocate memory", "out of memory")
+    ):
+        return TrainingError(
+            f"Out of memory. {kept} Resume with --accumulate {2 * plan.settings.accumulate}, which keeps the batch and the result."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return TrainingError(
+            f"The disk is full: could not write {error.filename or plan.settings.out}. {kept} Make room, then resume."
+        )
+    return error

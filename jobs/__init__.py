@@ -1,0 +1,1 @@
+"""The commands: the only place where the detector and the cluster meet."""

@@ -1,0 +1,44 @@
+"""What the commands print."""
+
+import json
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def shown(path: str | Path) -> str:
+    """A path as one would type it here."""
+    path = Path(path).absolute()
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def cell(value: Any) -> str:
+    text = "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def table(rows: Iterable[Sequence[Any]]) -> str:
+    texts = [[cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
+
+
+def metrics_text(metrics: dict[str, Any]) -> str:
+    per_class = metrics.get("per_class", {})
+    by_class = [
+        ["class", *next(iter(per_class.values()), {})],
+        *([name, *each.values()] for name, each in per_class.items()),
+    ]
+    overall = [[name, value] for name, value in metrics.items() if not isinstance(value, dict | list)]
+    boxes = [
+        [kind, *map(str, item.values())][:3]
+        for kind in ("correct", "wrong", "missed")
+        for item in metrics.get(kind, ())
+    ]
+    parts = [by_class] * bool(per_class) + [[["verdict", "class", "rectangle"], *boxes]] * bool(boxes) + [overall]
+    return "\n\n".join(map(table, parts))

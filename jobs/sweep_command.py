@@ -1,0 +1,106 @@
+"""`detector sweep`."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+
+from detector.errors import Stopped, TrainingError, UserError
+from detector.lease import Lease
+from detector.plan import make_plan, with_absolute_paths
+from detector.progress import say
+from detector.run import RunFolder, with_out
+from detector.settings import Settings, part, updated
+from detector.signals import stop_on_signals
+from jobs.cluster import ClusterFlags, as_job, on_cluster, prepare
+from jobs.flags import TrainFlags, parse, recipe_values
+from jobs.output import shown
+from jobs.submit_command import enqueue
+from jobs.train_command import is_ready, summary
+from jobs.tuning.ledger import Ledger, Trial
+from jobs.tuning.results import trial_table
+from jobs.tuning.space import Search, planned_points, read_space
+from slurm.allocation import Allocation, current_attempt
+from slurm.commands import attempt_is_alive
+from slurm.errors import Failed
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepFlags(ClusterFlags, TrainFlags, Search):
+    """Find good settings with Ray Tune: here, or with --partition as one Slurm job."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    values, recipe = recipe_values(arguments)
+    in_recipe = values.pop("space", None)
+    flags = parse(SweepFlags, "sweep", arguments, updated(SweepFlags(), values, recipe))
+    search, settings = part(Search, flags), part(Settings, flags)
+    search.check()
+    typed = [argument[2:].partition("=")[0].replace("-", "_") for argument in arguments if argument.startswith("--")]
+    space = read_space(flags.space, in_recipe, recipe, typed)
+    points = planned_points(space, search, settings)
+    trials = [Trial(number, {} if search.search == "optuna" else point) for number, point in enumerate(points)]
+    if not flags.wants_slurm:
+        flags.refuse_without_slurm()
+    return sweep(Ledger(with_absolute_paths(with_out(settings)), space, search, trials), flags, flags.wants_slurm)
+
+
+def sweep(ledger: Ledger, flags: ClusterFlags, as_slurm_job: bool) -> int:
+    """Start the sweep that `ledger` describes, or continue it if its folder already holds it."""
+    if not find_spec("ray"):
+        raise UserError("Sweeps need Ray, which is not installed. It has no build for ppc64le; use an x86 partition.")
+    run, submission = RunFolder(str(ledger.base.out)), None
+    if as_slurm_job:
+        submission = prepare(
+            run.slurm,
+            run.path.name,
+            flags,
+            ledger.base.procs,
+            "detector sweep` without `--partition",
+            one_task_a_node=True,
+        )
+        if flags.dry_run:
+            print(submission.script())
+            return 0
+        ledger.base = on_cluster(ledger.base, submission)
+    plan = make_plan(ledger.base)
+    if run.sweep.exists():
+        ledger = Ledger.read(run).continued_by(ledger, run)
+    from jobs.tuning.driver import check_models, drive
+
+    check_models(ledger)
+    if not is_ready(run, plan, is_sweep=True):
+        return 0
+    say(f"Sweep: {len(ledger.trials)} trials over {', '.join(ledger.space)}")
+    if submission:
+        enqueue(run, plan, submission, partial(_task, run), flags.wait, partial(ledger.write, run))
+    else:
+        with closing(Lease(run.leases, current_attempt(), attempt_is_alive)) as lease, stop_on_signals() as should_stop:
+            run.write_config(plan.settings, plan.annotations_digest)
+            ledger.write(run)
+            try:
+                drive(run, lease, current_attempt(), should_stop)
+            except Stopped:
+                say(f"Saved. Continue with: detector resume {shown(run.path)}")
+                raise
+            except Failed as error:
+                raise TrainingError(str(error)) from None
+    if flags.wait or not submission:
+        print(f"{trial_table(Ledger.read(run))}\n\nBest: trial {run.read_metrics()['best_trial']}. {summary(run)}")
+        print(f"  recipe:  {shown(run.path / 'best.toml')}")
+    return 0
+
+
+def _task(run: RunFolder, allocation: Allocation) -> None:
+    from jobs.tuning.driver import drive, lend_node, work_done
+    from slurm.ray_cluster import dismissing
+
+    if run.status().state == "finished":
+        return
+    with as_job(partial(work_done, run)):
+        if allocation.rank:
+            lend_node(run, allocation)
+            return
+        with dismissing(allocation), closing(Lease(run.leases, allocation.attempt, attempt_is_alive)) as lease:
+            drive(run, lease, allocation.attempt, allocation.should_stop, allocation)

@@ -1,0 +1,1 @@
+"""Sweeps: the space, the record of trials, and Ray Tune."""

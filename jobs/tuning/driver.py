@@ -1,0 +1,187 @@
+"""A sweep from start to end: store the features, start Ray, run the trials, keep the best."""
+
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from detector.errors import Stopped, TrainingError, UserError
+from detector.lease import Lease
+from detector.model.network import Blueprint, Model
+from detector.plan import make_plan
+from detector.run import RunFolder
+from detector.settings import Learning, Settings, cache_folder, number, part
+from detector.training.hardware import usable_cpus, usable_gpus
+from detector.training.launch import launch
+from detector.training.train import store_features
+from jobs.tuning.ledger import Ledger, Trial
+from jobs.tuning.results import adopt_best, live_table, write_results
+from slurm import ray_cluster
+from slurm.allocation import Allocation
+from slurm.ray_cluster import Node
+
+# Trials that differ only in these read the same stored features.
+_HEAD_ONLY = (
+    *("lr", "hidden_layers", "box_hidden_layers", "backbone_lr_scale", "weight_decay", "epochs", "batch_size", "seed"),
+    *(
+        "box_weight",
+        "max_detections",
+        "cells",
+        "conflict",
+        "grid_box_loss",
+        "grid_stride",
+        "loss",
+        "top_k",
+        "temperature",
+    ),
+)
+
+
+def distinct_cuts(ledger: Ledger) -> list[Settings]:
+    """One set of settings for each store that the remaining trials are known to need."""
+    points = [trial.values for trial in ledger.trials if trial.values and not trial.has_ended]
+    if ledger.search.search == "optuna":
+        discrete = {name: axis.values for name, axis in ledger.space.items() if name not in _HEAD_ONLY}
+        is_small = all(ledger.space[name].kind != "loguniform" for name in discrete) and math.prod(
+            map(len, discrete.values())
+        ) <= len(ledger.trials)
+        points += (
+            [dict(zip(discrete, each, strict=True)) for each in itertools.product(*discrete.values())]
+            if is_small
+            else []
+        )
+    cuts = [{name: value for name, value in point.items() if name not in _HEAD_ONLY} for point in points]
+    return list(dict.fromkeys(dataclasses.replace(ledger.base, **cut) for cut in cuts))
+
+
+def check_models(ledger: Ledger) -> None:
+    """Refuse values that no model can be built from, before anything starts."""
+    headlines = set()
+    for settings in distinct_cuts(ledger):
+        plan = make_plan(settings)
+        headlines.add(Model(Blueprint(part(Learning, plan.settings), plan.train.classes)).task.headline)
+    if len(headlines) > 1:
+        raise UserError(
+            f"--space: these tasks are scored by {' and '.join(sorted(headlines))}, which cannot be compared."
+        )
+
+
+def node_of(settings: Settings, allocation: Allocation | None) -> tuple[Node, bool]:
+    """What this node has for the sweep, and whether trials use its GPUs."""
+    if allocation is None:
+        gpus = usable_gpus() if settings.device in ("auto", "cuda") else 0
+        return Node(usable_cpus(), gpus), bool(gpus)
+    node = Node(min(allocation.cpus, usable_cpus()), allocation.gpus, allocation.memory, allocation.address())
+    return node, bool(allocation.gpus) and settings.device != "cpu"
+
+
+def store_all_features(
+    ledger: Ledger, node: Node, uses_gpus: bool, should_stop: Callable[[], bool], **seat: object
+) -> None:
+    """Every node calls this; they share the work through the store."""
+    procs = node.gpus if uses_gpus else 1
+    for settings in distinct_cuts(ledger):
+        launch(
+            partial(store_features, make_plan(settings)),
+            procs,
+            should_stop=should_stop,
+            has_gpu=uses_gpus,
+            cpus=max(1, node.cpus // procs),
+            **seat,
+        )
+
+
+def lend_node(run: RunFolder, allocation: Allocation) -> None:
+    """What every node but the first does."""
+    ledger = Ledger.read(run)
+    node, uses_gpus = node_of(ledger.base, allocation)
+    store_all_features(ledger, node, uses_gpus, allocation.should_stop, job=allocation.attempt, quiet=True)
+    ray_cluster.serve(node, run.path, allocation)
+
+
+def drive(
+    run: RunFolder, lease: Lease, job: str | None, should_stop: Callable[[], bool], allocation: Allocation | None = None
+) -> None:
+    """Run the sweep in `run` to its end, or raise Stopped once every trial has saved."""
+    run.set_status(state="running", message="", phase="storing features", job=job)
+    try:
+        _drive(run, Ledger.read(run), lease, job, should_stop, allocation)
+    except (Stopped, KeyboardInterrupt):
+        run.set_status(state="interrupted")
+        raise
+    except Exception as error:
+        with suppress(OSError, TrainingError):
+            lease.confirm()
+            run.set_status(state="failed", message=str(error))
+        raise
+
+
+def _drive(
+    run: RunFolder,
+    ledger: Ledger,
+    lease: Lease,
+    job: str | None,
+    should_stop: Callable[[], bool],
+    allocation: Allocation | None,
+) -> None:
+    started, (node, uses_gpus) = time.monotonic(), node_of(ledger.base, allocation)
+    if uses_gpus and ledger.base.procs > node.gpus:
+        raise UserError(f"--procs gives each trial {ledger.base.procs} GPUs, and a node has {node.gpus}.")
+    usual_epochs, budget = number(run.settings().epochs), 60 * (ledger.search.budget_minutes or math.inf)
+    store_all_features(ledger, node, uses_gpus, should_stop, job=job)
+    ledger.seconds += time.monotonic() - started
+
+    def should_end() -> bool:
+        return should_stop() or (ledger.seconds > budget and any(trial.score is not None for trial in ledger.trials))
+
+    def record(trial: Trial | None = None) -> None:
+        lease.confirm()
+        ledger.write(run)
+        if trial and trial is ledger.best():
+            adopt_best(ledger, run)
+        steps = [(each.epochs or usual_epochs, each) for each in ledger.trials]
+        run.set_status(
+            step=sum(epochs if each.has_ended else len(each.scores) for epochs, each in steps),
+            total_steps=sum(epochs for epochs, _ in steps),
+            phase=f"{sum(each.has_ended for each in ledger.trials)} of {len(ledger.trials)} trials ended",
+        )
+
+    if not all(trial.has_ended for trial in ledger.trials) and not should_end():
+        with ray_cluster.head(node, run.path, allocation), live_table(ledger) as show:
+            from jobs.tuning.tuner import Capacity, tune_trials  # only now: Ray reads its settings as it is imported
+
+            def changed(trial: Trial) -> None:
+                record(trial)
+                show(trial)
+
+            record()
+            tune_trials(
+                ledger, run, Capacity(node, allocation.nodes if allocation else 1, uses_gpus), job, should_end, changed
+            )
+    if should_stop():
+        record()
+        raise Stopped
+    for trial in ledger.trials:
+        if not trial.has_ended:
+            trial.state, trial.message = "stopped" if trial.scores else "skipped", "The time budget ran out."
+    record()
+    _finish(run, ledger, should_stop, has_gpu=uses_gpus, cpus=node.cpus, job=job)
+
+
+def _finish(run: RunFolder, ledger: Ledger, should_stop: Callable[[], bool], **seat: object) -> None:
+    if not ledger.best():
+        raise TrainingError(f"Every trial failed. The first said: {ledger.trials[0].message}")
+    adopt_best(ledger, run)
+    run.set_status(phase="reporting")
+    launch(partial(write_results, ledger, run), 1, should_stop=should_stop, quiet=True, **seat)
+    run.set_status(state="finished", phase="")
+
+
+def work_done(run: RunFolder) -> int:
+    """Grows as long as the sweep gets on: with each trial's checkpoints, and with the store."""
+    ledger = Ledger.read(run)
+    shards = sum(1 for _ in cache_folder(ledger.base.cache).glob("features/*/*.safetensors"))
+    return shards + sum(run.trial(trial.number).status().work_done + trial.has_ended for trial in ledger.trials)

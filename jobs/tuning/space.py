@@ -1,0 +1,157 @@
+"""What a sweep varies, and the settings of each trial."""
+
+import itertools
+import math
+import random
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from detector.errors import UserError
+from detector.files import parse_file
+from detector.settings import Learning, Settings, field_names, suggestion, updated
+
+Values = dict[str, Any]
+
+DEFAULT_SPACE = {"lr": [7e-4, 2e-3, 5e-3], "unfreeze": ["none", 1], "hidden_layers": [1, 2]}
+_USUAL_TRIALS, _MOST_TRIALS = 12, 10_000
+# Trials that differed in these would be scored on different images.
+_FIXED = ("classes", "train_split", "debug")
+
+
+@dataclass(frozen=True)
+class Axis:
+    kind: Literal["grid", "choice", "loguniform"]
+    values: list[Any]  # for loguniform, the two ends
+
+    @property
+    def is_whole(self) -> bool:
+        return all(isinstance(value, int) for value in self.values)
+
+    def draw(self, generator: random.Random) -> Any:
+        if self.kind != "loguniform":
+            return generator.choice(self.values)
+        return self.tidy(math.exp(generator.uniform(*map(math.log, self.values))))
+
+    def tidy(self, value: Any) -> Any:
+        """A drawn number, short enough to type."""
+        if self.kind != "loguniform":
+            return value
+        return round(value) if self.is_whole else min(max(float(f"{value:.3g}"), self.values[0]), self.values[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    space: tuple[str, ...] = ()
+    """TOML files, or KEY=A,B (a grid), KEY=choice:A,B or KEY=LOW..HIGH (log-uniform). By default lr, unfreeze and hidden_layers."""
+    search: Literal["grid", "random", "optuna"] = "grid"
+    """`grid` tries every combination of the grids and draws the rest; the others draw everything."""
+    trials: int | None = None
+    """How many. By default the whole grid, or 12."""
+    budget_minutes: float | None = None
+    """End the sweep after this long, with the best so far."""
+    early_stop: bool = True
+    """Let ASHA stop poor trials."""
+    grace: float = 0.15
+    """The share of its epochs that every trial gets before it may be stopped."""
+    trials_per_gpu: int = 3
+    """How many trials with stored features share a GPU. --procs gives each trial several GPUs instead."""
+    concurrent: int | None = None
+    """Trials at once on a node without GPUs. By default one a CPU, up to 4."""
+
+    def check(self) -> None:
+        for name, low, high in (
+            ("trials", 1, _MOST_TRIALS),
+            ("budget_minutes", 0.01, 1e6),
+            ("grace", 0.01, 1),
+            ("trials_per_gpu", 1, 64),
+            ("concurrent", 1, 1024),
+        ):
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                raise UserError(f"--{name.replace('_', '-')} is {value}; it must be from {low:g} to {high:g}.")
+
+
+def read_space(items: Sequence[str], in_recipe: Any, recipe: str, fixed: Sequence[str]) -> dict[str, Axis]:
+    """From the recipe's [space] and then --space. Settings given as flags, `fixed`, are left out of the default space."""
+    if not items and in_recipe is None:
+        space = _axes(
+            {name: values for name, values in DEFAULT_SPACE.items() if name not in fixed}, "the default space"
+        )
+    else:
+        space = _axes(in_recipe, recipe) if in_recipe is not None else {}
+    for item in items:
+        if "=" in item and not Path(item).is_file():
+            name, _, text = item.partition("=")
+            space |= _axes({name.strip(): _entry(text.strip())}, "--space")
+        else:
+            content = parse_file(item, tomllib.loads)
+            space |= _axes(content["space"] if content.keys() == {"space"} else content, item)
+    if not space:
+        raise UserError("There is nothing to sweep. Name a setting, as in --space lr=0.0005..0.005.")
+    for name in space.keys() & set(fixed):
+        raise UserError(f"{name} is both swept and fixed by --{name.replace('_', '-')}. Leave one out.")
+    return space
+
+
+def _entry(text: str) -> dict[str, list[Any]]:
+    def value(word: str) -> Any:
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(word)
+        return {"true": True, "false": False}.get(word.lower(), word)
+
+    kind, colon, rest = text.partition(":")
+    kind, text = (kind, rest) if colon else ("loguniform" if ".." in text else "grid", text)
+    words = text.replace("..", ",") if kind == "loguniform" else text
+    return {kind: [value(word.strip()) for word in words.split(",") if word.strip()]}
+
+
+def _axes(table: Any, origin: str) -> dict[str, Axis]:
+    if not isinstance(table, Mapping):
+        raise UserError(f"{origin}: a space is a table of settings, as in lr = [0.001, 0.003].")
+    return {key.replace("-", "_"): _axis(key.replace("-", "_"), entry, origin) for key, entry in table.items()}
+
+
+def _axis(name: str, entry: Any, origin: str) -> Axis:
+    if name not in field_names(Settings):
+        raise UserError(f"{origin}: there is no setting {name!r}.{suggestion(name, field_names(Learning))}")
+    if name not in field_names(Learning) or name in _FIXED:
+        raise UserError(f"{origin}: {name} cannot be swept. A sweep compares ways of learning from the same images.")
+    entry = {"grid": entry} if isinstance(entry, list) else entry
+    kind, values = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (None, None)
+    if kind not in ("grid", "choice", "loguniform") or not isinstance(values, list):
+        raise UserError(f"{origin}: write {name} as [A, B], {{choice = [A, B]}} or {{loguniform = [LOW, HIGH]}}.")
+    if not values:
+        raise UserError(f"{origin}: {name} has no values to try.")
+    values = [getattr(updated(Settings(), {name: value}, origin), name) for value in values]
+    is_range = len(values) == 2 and all(type(value) in (int, float) for value in values) and 0 < values[0] < values[1]
+    if kind == "loguniform" and not is_range:
+        raise UserError(f"{origin}: the range of {name} is {values}; it must be two numbers with 0 < LOW < HIGH.")
+    return Axis(kind, list(dict.fromkeys(values)))
+
+
+def planned_points(space: Mapping[str, Axis], search: Search, base: Settings) -> list[Values]:
+    """Every trial's values, in order. Optuna takes only their number."""
+    generator = random.Random(base.seed)
+    grids = {name: axis.values for name, axis in space.items() if axis.kind == "grid" and search.search == "grid"}
+    if (size := math.prod(map(len, grids.values()))) > 100 * _MOST_TRIALS or (
+        size > _MOST_TRIALS and not search.trials
+    ):
+        raise UserError(f"The grid has {size:,} points; the limit is {_MOST_TRIALS:,} trials. Use --search random.")
+    cells = [dict(zip(grids, values, strict=True)) for values in itertools.product(*grids.values())]
+    generator.shuffle(cells)
+    # Those nearest the defaults go first: ASHA judges each trial by the ones before it.
+    cells.sort(key=lambda cell: sum(value != getattr(base, name) for name, value in cell.items()))
+    usual = size if len(grids) == len(space) else size * math.ceil(_USUAL_TRIALS / size)
+    draws = (
+        {name: cell[name] if name in cell else axis.draw(generator) for name, axis in space.items()}
+        for cell in itertools.islice(itertools.cycle(cells), 100 * (search.trials or usual))
+    )
+    points: dict[str, Values] = {}
+    for point in draws:  # a small space has fewer different points than were asked for
+        if len(points) < (search.trials or usual):
+            points.setdefault(repr(point), point)
+    return list(points.values())

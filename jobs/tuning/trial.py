@@ -1,0 +1,57 @@
+"""One trial, as a Ray worker runs it: an ordinary run that reports each epoch."""
+
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+
+from detector.errors import Stopped, TrainingError, UserError
+from detector.plan import make_plan
+from detector.settings import Settings
+from detector.training.start import start
+from slurm.commands import attempt_is_alive
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    home: str  # Ray's own processes are given another
+    stop_file: Path  # appears when every trial should save and stop
+    job: str | None
+    has_gpu: bool
+
+
+class _StopFile:
+    def __init__(self, path: Path) -> None:
+        self.path, self._seen, self._looked_at = path, False, 0.0
+
+    def __call__(self) -> bool:
+        if not self._seen and time.monotonic() - self._looked_at > 0.5:
+            self._seen, self._looked_at = self.path.name in os.listdir(self.path.parent), time.monotonic()
+        return self._seen
+
+
+def run_trial(config: dict[str, Any], surroundings: Surroundings) -> None:
+    os.environ["HOME"] = surroundings.home
+    settings: Settings = config["settings"]
+    should_stop, ending = _StopFile(surroundings.stop_file), {"ending": "finished"}
+    try:
+        if should_stop():
+            raise Stopped
+        plan = make_plan(settings)
+
+        def on_epoch(epochs: list[dict[str, Any]]) -> None:
+            # The whole curve each time, so that an epoch that ended just before a kill is not lost.
+            curve = {"scores": [each["score"] for each in epochs], "epochs": plan.settings.epochs}
+            tune.report(curve | {"seconds": epochs[-1]["seconds"], "node": socket.gethostname()})
+
+        seat = {"job": surroundings.job, "has_gpu": surroundings.has_gpu, "cpus": config["cpus"], "quiet": True}
+        start(plan, should_stop=should_stop, on_epoch=on_epoch, job_is_alive=attempt_is_alive, **seat)
+    except Stopped:
+        ending = {"ending": "interrupted"}
+    except (UserError, TrainingError, OSError) as error:
+        ending = {"ending": "failed", "message": str(error)}
+    tune.report(ending)

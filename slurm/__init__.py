@@ -1,0 +1,1 @@
+"""Running Python functions as Slurm jobs that outlive time limits and preemption."""
