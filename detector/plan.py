@@ -64,7 +64,7 @@ def make_plan(settings: Settings) -> Plan:
         model_file(settings.init)
     weights = None if settings.init else find_weights(settings.backbone, settings.weights)
     notes = [splits.note] * bool(splits.note) + _repair_notes(dataset)
-    return Plan(_resolved(settings, train), train, val, dataset.class_ids, weights, notes)
+    return Plan(resolved(settings, train), train, val, dataset.class_ids, weights, notes)
 
 
 def chosen_classes(dataset: Dataset, wanted: tuple[str, ...]) -> tuple[str, ...]:
@@ -96,7 +96,7 @@ def _repair_notes(dataset: Dataset, most: int = 5) -> list[str]:
     return notes + [f"and {rest} more such notes, which `detector inspect` lists"] * (rest > 0)
 
 
-def _resolved(settings: Settings, train: Records) -> Settings:
+def resolved(settings: Settings, train: Records) -> Settings:
     objects = train.objects[~train.objects.ignored]
     image_sides = np.sqrt(train.sizes.prod(axis=1))
     shares = np.sqrt(areas(objects.xyxy)) / image_sides[objects.image]

@@ -17,11 +17,15 @@ COMMANDS = {
     "evaluate": "score a model, or another tool's detections",
     "predict": "find objects in new images",
     "report": "write a run's report on test images",
+    "export": "write a model as ONNX",
+    "inspect": "show what is in a data set, and what is wrong with it",
+    "features": "write features, labels and boxes as tensors",
     "resume": "continue a run where it stopped",
     "status": "show how a run is doing, or list recent runs",
     "logs": "print a job's log",
     "cancel": "save a run and stop it",
     "cache": "list or prune stored features",
+    "completion": "print the script for tab completion in bash or zsh",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import tyro
 
 from detector.recipes import read_recipe
-from detector.settings import Settings, check, updated
+from detector.settings import Settings, check, field_names, updated
 
 T = TypeVar("T")
 
@@ -22,8 +22,12 @@ class TrainFlags(Settings):
 
 
 def parse(kind: type[T], command: str, arguments: Sequence[str], defaults: Any = None) -> T:
-    """`defaults` is any dataclass whose fields `kind` shares."""
-    default = kind(**vars(defaults)) if defaults else tyro.MISSING_NONPROP
+    """`defaults` is any object with some of the fields of `kind`."""
+    default = (
+        kind(**{name: value for name, value in vars(defaults).items() if name in field_names(kind)})
+        if defaults
+        else tyro.MISSING_NONPROP
+    )
     config = (tyro.conf.DisallowNone, tyro.conf.HelptextFromCommentsOff)
     flags = tyro.cli(kind, prog=f"detector {command}", args=_merged(arguments), default=default, config=config)
     check(flags)

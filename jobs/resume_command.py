@@ -22,7 +22,7 @@ from slurm.jobfolder import JobFolder
 class ResumeFlags(ClusterFlags, Settings):
     """Continue a run: as a job again if it was one. Where and how it runs may change; what it learns may not."""
 
-    run: tyro.conf.PositionalRequiredArgs[str]
+    run: tyro.conf.Positional[str]
     """The run folder."""
     local: bool = False
     """Continue on this machine, even if the run was a job."""

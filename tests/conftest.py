@@ -3,11 +3,10 @@
 import os
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, cli
+from helpers import ROOT, TINY, cli, local_slurm
 from hypothesis import HealthCheck, settings
 
 from detector.data.demo import write_shapes
@@ -71,15 +70,8 @@ def trained(shapes, tmp_path_factory, private_folders):
 
 @pytest.fixture(scope="session")
 def slurm_cluster():
-    if os.geteuid() != 0 or not all(
-        shutil.which(tool, path="/usr/sbin:/usr/bin") for tool in ("slurmctld", "slurmdbd")
-    ):
-        pytest.skip("needs root and Slurm's daemons: see tests/tools/local-slurm")
-    folder, tool = tempfile.mkdtemp(prefix="slurm", dir="/tmp"), ROOT / "tests/tools/local-slurm"
-    subprocess.run([tool, "up", folder], check=True, stdout=subprocess.DEVNULL)
-    yield f"{folder}/slurm.conf"
-    subprocess.run([tool, "down", folder], check=True)
-    shutil.rmtree(folder)
+    with local_slurm() as configuration:
+        yield configuration
 
 
 @pytest.fixture

@@ -2,14 +2,18 @@
 
 import io
 import json
+import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -65,6 +69,21 @@ def spawn(*arguments, before=(), **options) -> subprocess.Popen:
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True, **options
     )
+
+
+@contextmanager
+def local_slurm(before=()):
+    """Start a real cluster, and yield its SLURM_CONF."""
+    if os.geteuid() != 0 or not all(
+        shutil.which(tool, path="/usr/sbin:/usr/bin") for tool in ("slurmctld", "slurmdbd")
+    ):
+        pytest.skip("needs root and Slurm's daemons: see tests/tools/local-slurm")
+    with tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp") as folder:
+        subprocess.run([*before, ROOT / "tests/tools/local-slurm", "up", folder], check=True, stdout=subprocess.DEVNULL)
+        try:
+            yield f"{folder}/slurm.conf"
+        finally:
+            subprocess.run([*before, ROOT / "tests/tools/local-slurm", "down", folder], check=True)
 
 
 def until(condition, seconds=180):

@@ -128,7 +128,7 @@ def test_the_store_follows_content_and_mends_itself(own_shapes, tmp_path):
     assert image.stat().st_size == size
     assert stored("b") == 1
     max(tmp_path.glob("store/features/*/*.safetensors"), key=lambda path: path.stat().st_size).write_bytes(b"torn")
-    assert stored("c") == 16
+    assert stored("c") in (15, 16)  # 15 if it held the image that was replaced
     assert stored("d", "--unfreeze", 1) == 100
 
 

@@ -40,7 +40,7 @@ def image_digests(
             settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NANOSECONDS
             with open(path, "rb") as file:
                 known = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-            read_image(path, shrink=8)
+            read_image(path, shrink=16)
         except UNREADABLE as error:
             problems.append(Problem(path, why_unreadable(error), fatal=True))
             return ""

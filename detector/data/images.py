@@ -103,10 +103,13 @@ def upright_rgb(image: Image.Image) -> np.ndarray:
 
 
 def read_image(path: str | Path, shrink: float = 1.0) -> np.ndarray:
-    """(H, W, 3) uint8, upright. A JPEG may come back up to `shrink` times smaller, which decodes far faster."""
+    """(H, W, 3) uint8, upright, for a caller that will shrink it so many times.
+
+    A large JPEG comes back smaller, which decodes far faster, but still at twice the size that is wanted.
+    """
     with _open(path) as image:
-        if shrink >= 2:
-            image.draft(None, (max(1, int(image.width / shrink)), max(1, int(image.height / shrink))))
+        if shrink >= 4:
+            image.draft(None, (max(1, int(2 * image.width / shrink)), max(1, int(2 * image.height / shrink))))
         return upright_rgb(image)
 
 

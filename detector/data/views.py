@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-_ASPECT_STEP = 4 / 3  # a few shapes serve all images, so that they batch without padding
-_MOST_ASPECT_STEPS = 5
+ASPECT_STEP = 4 / 3  # a few shapes serve all images, so that they batch without padding
+MOST_ASPECT_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Framing:
     crop_share: float = 1.0  # of the shorter side, for `center`
 
     def shape(self, width: int, height: int) -> tuple[int, int]:
-        steps = round(math.log(width / height, _ASPECT_STEP)) if self.fit == "whole" else 0
-        stretch = _ASPECT_STEP ** (max(-_MOST_ASPECT_STEPS, min(steps, _MOST_ASPECT_STEPS)) / 2)
+        steps = round(math.log(width / height, ASPECT_STEP)) if self.fit == "whole" else 0
+        stretch = ASPECT_STEP ** (max(-MOST_ASPECT_STEPS, min(steps, MOST_ASPECT_STEPS)) / 2)
         rows, columns = (max(1, round(side / self.multiple)) for side in (self.size / stretch, self.size * stretch))
         return rows * self.multiple, columns * self.multiple
 

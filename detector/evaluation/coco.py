@@ -20,8 +20,11 @@ def coco_metrics(detections: Detections, records: Records) -> dict[str, float | 
     if truth.ignored.all() or not len(detections):
         return dict.fromkeys(names, None if truth.ignored.all() else 0.0)
 
-    def collection(boxes: np.ndarray, **columns: np.ndarray) -> COCO:
-        columns |= {"id": np.arange(1, len(boxes) + 1), "bbox": as_xywh(boxes)}
+    # COCO breaks ties between scores by image id, so our numbers must keep the order of the file's own.
+    image_ids = np.argsort(np.lexsort((records.numbers, np.char.str_len(records.numbers))))
+
+    def collection(images: np.ndarray, boxes: np.ndarray, **columns: np.ndarray) -> COCO:
+        columns |= {"id": np.arange(1, len(boxes) + 1), "image_id": image_ids[images], "bbox": as_xywh(boxes)}
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         return COCO(
             {
@@ -35,12 +38,10 @@ def coco_metrics(detections: Detections, records: Records) -> dict[str, float | 
     area = np.where(truth.ignored, -1, 1)
     with redirect_stdout(StringIO()):
         evaluation = COCOeval_faster(
+            collection(truth.image, truth.xyxy, category_id=truth.label, iscrowd=truth.crowd.astype(int), area=area),
             collection(
-                truth.xyxy, image_id=truth.image, category_id=truth.label, iscrowd=truth.crowd.astype(int), area=area
-            ),
-            collection(
+                detections.image,
                 detections.xyxy,
-                image_id=detections.image,
                 category_id=detections.label,
                 score=detections.score,
                 area=np.ones(len(detections)),

@@ -11,6 +11,8 @@ from detector.evaluation.detections import Detections
 from detector.evaluation.matching import Matches, match_in_turn, match_voc
 
 TOP = 10
+# With their rounding errors, as in the scripts behind published figures: a recall of exactly 0.3 falls short of 3 * 0.1.
+_VOC07_RECALLS = np.arange(11) * 0.1
 CURVE_RECALLS = np.arange(101) / 100
 
 
@@ -18,12 +20,12 @@ def precision_at_recalls(scores: np.ndarray, correct: np.ndarray, positives: int
     """The best precision at each of `recalls` or beyond."""
     found = np.cumsum(correct[np.argsort(-scores, kind="stable")])
     precision = np.append(found / np.arange(1, len(found) + 1), 0)
-    return np.maximum.accumulate(precision[::-1])[::-1][np.searchsorted(found / positives, recalls - 1e-12)]
+    return np.maximum.accumulate(precision[::-1])[::-1][np.searchsorted(found / positives, recalls)]
 
 
 def voc07_ap(scores: np.ndarray, correct: np.ndarray, positives: int) -> float | None:
     """The mean precision at recall 0, 0.1, ... 1."""
-    return float(precision_at_recalls(scores, correct, positives, CURVE_RECALLS[::10]).mean()) if positives else None
+    return float(precision_at_recalls(scores, correct, positives, _VOC07_RECALLS).mean()) if positives else None
 
 
 def all_point_ap(scores: np.ndarray, correct: np.ndarray, positives: int) -> float | None:

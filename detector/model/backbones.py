@@ -1,12 +1,11 @@
 """Pretrained networks as a row of stages that can be cut anywhere."""
 
-import pickle
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
 import timm
 import torch
-from safetensors import SafetensorError
 from timm.models import FeatureListNet, VisionTransformer
 from torch import Tensor, nn
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
@@ -37,6 +36,12 @@ class Backbone(nn.Module):
     def train(self, mode: bool = True) -> "Backbone":
         """Always as at test time: no batch statistics, and no draws that a sample's seed does not fix."""
         return super().train(False)
+
+    def for_inference(self, stop: int, dtype: torch.dtype) -> "Backbone":
+        """A copy of the first stages in `dtype`."""
+        twin = copy.deepcopy(self)
+        twin.stages = twin.stages[:stop].to(dtype)
+        return twin
 
     def forward(self, state: list[Tensor], start: int, stop: int) -> list[Tensor]:
         """Stages `start` to `stop - 1`. Stage 0 takes one tensor of uint8 pixels."""
@@ -104,12 +109,12 @@ def build_backbone(name: str, maps: int | None, weights: Path | None) -> Backbon
     """The backbone that gives its last `maps` feature maps, or its usual number. Without `weights` it is untrained."""
     try:
         backbone = _ssdlite(maps, weights) if name == SSDLITE else _from_timm(name, maps, weights)
-    except (RuntimeError, ValueError, KeyError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
+    except UserError:
+        raise
+    except Exception as error:  # an unpickler fed a wrong file can raise anything
         if weights is None:
             raise
-        cause = (
-            "it holds more than tensors" if isinstance(error, pickle.UnpicklingError) else " ".join(str(error).split())
-        )
+        cause = "it holds more than tensors" if "global" in str(error).lower() else " ".join(str(error).split())
         raise UserError(
             f"{weights} does not hold weights for {name}: {cause[:200]}. Check --weights and --backbone."
         ) from None

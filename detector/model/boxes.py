@@ -76,8 +76,8 @@ def distinct(boxes: Tensor, scores: Tensor, count: int, threshold: float) -> Ten
 
     Unlike NMS, a box that is itself dropped still drops others. That makes it one matrix operation.
     """
-    scores, order = scores.topk(min(6 * count, scores.shape[1]), dim=1)
+    scores, order = scores.topk(torch.sym_min(6 * count, scores.shape[1]), dim=1)
     best = take(boxes, order)
     repeats = pairwise_iou(best, best).triu(diagonal=1).amax(dim=1) > threshold
     rank = torch.arange(order.shape[1], device=order.device) + order.shape[1] * repeats
-    return order.gather(1, rank.topk(min(count, order.shape[1]), dim=1, largest=False).indices)
+    return order.gather(1, rank.topk(torch.sym_min(count, order.shape[1]), dim=1, largest=False).indices)

@@ -96,11 +96,13 @@ class Neck(nn.Module):
 
     def __init__(self, maps: Maps, wanted_stride: int) -> None:
         super().__init__()
-        options = [maps.strides[0] / 2, *maps.strides] if wanted_stride < 12 else maps.strides
+        options = [maps.strides[0] // 2, *maps.strides] if wanted_stride < 12 else maps.strides
         self.stride = min(options, key=lambda stride: abs(math.log(stride / wanted_stride)))
         self.projections = nn.ModuleList(
             self._projection(*each) for each in zip(maps.channels, maps.strides, strict=True)
         )
+        # A map more than twice as coarse as the grid is stretched the rest of the way.
+        self.stretched = [stride > 2 * self.stride or stride > 32 for stride in maps.strides]
         self.context = nn.Linear(maps.channels[-1], WIDTH)
         self.blocks = nn.ModuleList(conv_block(dilation) for dilation in (1, 2, 4))
 
@@ -111,12 +113,15 @@ class Neck(nn.Module):
         step = round(self.stride / stride)
         return nn.Sequential(nn.Conv2d(channels, WIDTH, step, step), norm)
 
+    def grid(self, shape: tuple[int, int]) -> tuple[int, int]:
+        """Rows and columns for an input of this height and width."""
+        return (shape[0] + self.stride - 1) // self.stride, (shape[1] + self.stride - 1) // self.stride
+
     def forward(self, maps: list[Tensor], shape: tuple[int, int]) -> Tensor:
-        size = [math.ceil(side / self.stride) for side in shape]
         grid = self.context(standardised(maps[-1].mean((2, 3))))[..., None, None]
-        for projection, features in zip(self.projections, maps, strict=True):
+        for projection, features, stretched in zip(self.projections, maps, self.stretched, strict=True):
             projected = projection(features)
-            grid = grid + (projected if list(projected.shape[2:]) == size else functional.interpolate(projected, size))
+            grid = grid + (functional.interpolate(projected, self.grid(shape)) if stretched else projected)
         for block in self.blocks:
             grid = grid + block(grid)
         return grid

@@ -1,8 +1,8 @@
 """A backbone, cut in two, and a task's head; and the file that holds them."""
 
-import copy
 import dataclasses
 import hashlib
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,10 +57,10 @@ class Model(nn.Module):
             )
         self.backbone.stages[: self.cut].requires_grad_(False)
         self.scales = nn.ModuleList(ChannelScale(channels) for channels in self.backbone.channels)
-        shapes = Maps(self.backbone.channels, self.backbone.strides, self.framing.shape(1, 1)[0], self.pooled)
+        self.maps = Maps(self.backbone.channels, self.backbone.strides, self.framing.shape(1, 1)[0], self.pooled)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            self.task = kind(settings, len(blueprint.classes), shapes)
+            self.task = kind(settings, len(blueprint.classes), self.maps)
         self.task.to(memory_format=torch.channels_last)
 
     @property
@@ -74,6 +74,11 @@ class Model(nn.Module):
         maps = [scale(each) for scale, each in zip(self.scales, self._maps(batch, backbone_dtype), strict=True)]
         with torch.autocast(maps[0].device.type, head_dtype, enabled=head_dtype != torch.float32):
             return self.task(maps, batch)
+
+    def at_cut(self, pixels: list[Tensor], backbone: nn.Module | None = None) -> list[Tensor]:
+        """The frozen part's output. `backbone` may be a copy of this model's in another precision."""
+        state = (backbone or self.backbone)(pixels, 0, self.cut)
+        return _averaged(state) if self.pooled and self.cut == self.depth else state
 
     def _maps(self, batch: Batch, dtype: torch.dtype) -> list[Tensor]:
         if self.cut == self.depth:
@@ -155,6 +160,7 @@ class FrozenPart:
         self.stored_dtype = torch.float16 if dtype == torch.float32 else dtype
         self.batch_size = 4 if device.type == "cpu" else 32
         self._backbone: nn.Module | None = None
+        self._lock = threading.Lock()
 
     def recipe(self) -> dict[str, Any]:
         """Everything but the image that changes a stored feature."""
@@ -176,20 +182,16 @@ class FrozenPart:
         }
 
     def _ready(self) -> nn.Module:
-        if self._backbone is None:
-            backbone = self.model.backbone
-            if self.dtype != torch.float32:
-                backbone = copy.deepcopy(backbone)
-                backbone.stages.to(self.dtype)
-            self._backbone = backbone.to(self.device)
-        return self._backbone
+        with self._lock:
+            if self._backbone is None:
+                self._backbone = self.model.backbone.for_inference(self.model.cut, self.dtype)
+            return self._backbone
 
     @torch.no_grad()
     def exact(self, pixels: Tensor) -> list[Tensor]:
         """The state at the cut, for (V, 3, H, W) uint8 pixels."""
-        model = self.model
-        parts = [self._ready()([chunk.to(self.device)], 0, model.cut) for chunk in pixels.split(self.batch_size)]
-        parts = [_averaged(part) for part in parts] if model.pooled and model.cut == model.depth else parts
+        chunks = pixels.to(self.device, non_blocking=self.device.type == "cuda").split(self.batch_size)
+        parts = [self.model.at_cut([chunk], self._ready()) for chunk in chunks]
         return parts[0] if len(parts) == 1 else [torch.cat(column) for column in zip(*parts, strict=True)]
 
     def stored_bytes(self, shape: tuple[int, int]) -> int:

@@ -1,7 +1,8 @@
 """Boxes and labels on images."""
 
 import colorsys
-from collections.abc import Iterable
+import io
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -63,9 +64,27 @@ def draw_marks(
     return picture
 
 
-def captioned(picture: Image.Image, text: str) -> Image.Image:
+def png_bytes(picture: Image.Image) -> bytes:
+    picture.save(content := io.BytesIO(), "PNG", compress_level=3)
+    return content.getvalue()
+
+
+def contact_sheet(tiles: Sequence[Image.Image], columns: int = 4) -> Image.Image:
+    width, rows = (
+        max(tile.width for tile in tiles) + 8,
+        [tiles[start : start + columns] for start in range(0, len(tiles), columns)],
+    )
+    tops = np.cumsum([0] + [max(tile.height for tile in row) + 8 for row in rows]).tolist()
+    sheet = Image.new("RGB", (width * len(rows[0]), tops[-1]), "white")
+    for row, top in zip(rows, tops, strict=False):
+        for column, tile in enumerate(row):
+            sheet.paste(tile, (column * width + 4, top + 4))
+    return sheet
+
+
+def captioned(picture: Image.Image, text: str, most_letters: int = 90) -> Image.Image:
     """With a line of text under it."""
-    text = shortened(text, 90)
+    text = shortened(text, most_letters)
     sheet = Image.new("RGB", (max(picture.width, int(font(13).getlength(text)) + 8), picture.height + 22), "white")
     sheet.paste(picture)
     ImageDraw.Draw(sheet).text((4, picture.height + 11), text, "black", font(13), anchor="lm")

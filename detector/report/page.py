@@ -19,16 +19,11 @@ from detector.files import write_file
 from detector.progress import duration
 from detector.report import plots, wording
 from detector.report.confusion import draw_confusion
-from detector.report.drawing import captioned
+from detector.report.drawing import captioned, png_bytes
 from detector.report.review import Picture, Review
 from detector.run import RunFolder
 
 _SAMPLES, _MISTAKES = 12, 6
-
-
-def png_bytes(image: Image.Image) -> bytes:
-    image.save(content := io.BytesIO(), "PNG", compress_level=3)
-    return content.getvalue()
 
 
 def write_report(

@@ -29,7 +29,6 @@ METRICS = {
         "Proposal recall",
         "The share of true objects that some proposed region covers. The rest can hardly be found.",
     ),
-    "cells_lost": ("Objects without a cell", "The share of true objects that lost every cell to another object."),
     "localization_ap": (
         "Localization AP",
         "How well the images whose box is right, with an IoU of at least 0.5, outrank all others.",

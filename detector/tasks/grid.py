@@ -1,23 +1,21 @@
 """Dense prediction: each cell of the feature map says whether it holds an object, which one, and its box."""
 
 import math
-import os
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from detector.data.records import NOTHING
 from detector.data.samples import Batch
 from detector.model.boxes import area, centres, clipped, giou_loss, image_fractions, iou, sides, take
-from detector.model.layers import WIDTH, Maps, Neck, mlp
+from detector.model.layers import WIDTH, Answer, Maps, Neck, mlp
 from detector.settings import Learning, number
 from detector.tasks.base import Candidates, Output, Task, Totals
 
-X = lambda k, d: float(os.environ.get(k, d))
-
-_CELLS_PER_OBJECT = 8  # every object weighs as much as this many cells, however many hold it
+_CELLS_PER_OBJECT = 8  # about how many hold a typical object
+_DIRECT_SCALE = 0.2  # slows the shortcut from backbone to classes, which has many inputs
 _PRIOR = 0.01
 
 
@@ -25,6 +23,10 @@ class Assignment(NamedTuple):
     owner: Tensor  # (B, cells) the row of the object that a cell holds
     held: Tensor  # (B, cells) whether it holds one
     unsure: Tensor  # (B, cells) it lies on a difficult object or a crowd, and holds no other
+
+    def cells_of_objects(self, batch: Batch) -> Tensor:
+        """(B, M) how many cells hold each object."""
+        return torch.zeros_like(batch.boxes[..., 0]).scatter_add_(1, self.owner, self.held.float())
 
 
 def cell_centres(grid: tuple[int, int], shape: tuple[int, int], device: torch.device) -> Tensor:
@@ -79,7 +81,7 @@ def decode_boxes(raw: Tensor, points: Tensor, stride: float) -> Tensor:
 
 def best_candidates(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The best of (B, N, C) scores, as (B, count) scores, rows and labels."""
-    best, places = scores.flatten(1).topk(min(count, scores.shape[1] * scores.shape[2]), dim=1)
+    best, places = scores.flatten(1).topk(torch.sym_min(count, scores.shape[1] * scores.shape[2]), dim=1)
     return best, places // scores.shape[2], places % scores.shape[2]
 
 
@@ -89,16 +91,17 @@ class GridTask(Task):
         self.neck = Neck(maps, number(settings.grid_stride))
         bias = torch.tensor([math.log(_PRIOR / (1 - _PRIOR))] * classes + [1.0] * 4)
         self.head = mlp(WIDTH, classes + 4, settings.hidden_layers, bias)
-        self.direct = nn.Conv2d(maps.channels[-1], classes, 1, bias=False)
-        nn.init.zeros_(self.direct.weight)
+        # The backbone tells classes apart better than the neck can learn to from a few hundred images.
+        self.direct = Answer(maps.channels[-1], classes)
 
     def forward(self, maps: list[Tensor], batch: Batch) -> Output:
         grid = self.neck(maps, batch.shape)
         raw = self.head(grid.flatten(2).mT).float()
         points = cell_centres(grid.shape[2:], batch.shape, grid.device)
         boxes = decode_boxes(raw[..., self.classes :], points, self.neck.stride)
-        direct = functional.interpolate(self.direct(maps[-1]).float(), grid.shape[2:]).flatten(2).mT
-        return {"grid": grid, "cell_logits": raw[..., : self.classes] + direct * X("DIRECT", 0), "cell_boxes": boxes}
+        direct = self.direct(maps[-1].permute(0, 2, 3, 1)).float().permute(0, 3, 1, 2)
+        direct = functional.interpolate(direct, grid.shape[2:]).flatten(2).mT
+        return {"grid": grid, "cell_logits": raw[..., : self.classes] + direct * _DIRECT_SCALE, "cell_boxes": boxes}
 
     def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         logits, boxes = output["cell_logits"], output["cell_boxes"]
@@ -106,8 +109,9 @@ class GridTask(Task):
         owner, held, unsure = assignment = assign(batch, grid, self.settings.cells, self.settings.conflict)
         targets = target_tensor(batch, grid, assignment, fractions=units == "fractions").flatten(1, 2)
         true_boxes, labels = targets[..., 1:5], targets[..., 5].long()
-        cells_of_owner = torch.zeros_like(batch.boxes[..., 0]).scatter_add_(1, owner, held.float()).gather(1, owner)
-        weights = held * (_CELLS_PER_OBJECT / cells_of_owner.clamp(min=1)) ** X("POW", 0.5)
+        cells_of_owner = assignment.cells_of_objects(batch).gather(1, owner)
+        # An object with four times the cells weighs only twice as much, so that small ones are not drowned.
+        weights = held * (_CELLS_PER_OBJECT / cells_of_owner.clamp(min=1)).sqrt()
 
         # Quality focal loss: a cell's score should be the IoU of its box, so that better boxes rank higher.
         guessed = image_fractions(boxes, batch.shape) if units == "fractions" else boxes
@@ -115,14 +119,7 @@ class GridTask(Task):
         quality = is_true * iou(guessed.detach(), true_boxes)[..., None]
         scores = logits.sigmoid()
         focal = functional.binary_cross_entropy_with_logits(logits, quality, reduction="none") * (scores - quality) ** 2
-        class_loss = (focal.sum(-1) * torch.where(held, weights, ~unsure)).sum() * X("CW", 1)
-        class_loss = (
-            class_loss
-            + X("CE", 0)
-            * (
-                functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none") * weights.flatten()
-            ).sum()
-        )
+        class_loss = (focal.sum(-1) * torch.where(held, weights, ~unsure)).sum()
 
         box_errors = 2 * giou_loss(guessed, true_boxes) if units == "giou" else (guessed - true_boxes).abs().sum(-1)
         box_loss = (

@@ -12,18 +12,19 @@ from detector.data.proposals import ProposalFile, SearchCache, as_regions, selec
 from detector.data.records import NOTHING, PADDING, UNLABELLED, Records
 from detector.data.samples import Batch
 from detector.errors import UserError
+from detector.evaluation.matching import MATCH_IOU
 from detector.model.boxes import as_fractions, clipped, distinct, from_fractions, iou, pairwise_iou, sides, take
 from detector.model.layers import WIDTH, Maps, Neck, flattened, mlp, roi_align, standardised
 from detector.settings import Learning, number
 from detector.tasks.base import Candidates, Intake, Output, Task, Totals, Workshop, ratio
-from detector.tasks.grid import GridTask, X, best_candidates
+from detector.tasks.grid import GridTask, best_candidates
 
 _BINS = 5
 _BIN_CHANNELS = 48
 _MARGIN = 0.15  # of a region's side, seen around it: a box that is too small must show what it misses
-_JITTER = X("JIT", 0.12)  # proposals fit training images too well to teach refinement as they are
+_JITTER = 0.12  # proposals fit training images too well to teach refinement as they are
 _BOX_UNIT = 0.1  # a typical correction, as a share of the region's side
-_MATCH_IOU = 0.5
+_REPEAT_IOU = 0.8  # proposals that overlap more are one
 
 
 def _given(batch: Batch) -> Output:
@@ -44,8 +45,8 @@ class RegionTask(Task):
             self.neck = Neck(maps, number(settings.grid_stride))
         if settings.features == "roi":
             self.narrow = nn.Conv2d(WIDTH, _BIN_CHANNELS, 1)
-            class_inputs, box_inputs = maps.channels[-1] + WIDTH, _BINS * _BINS * _BIN_CHANNELS
-            class_inputs += box_inputs
+            box_inputs = _BINS * _BINS * _BIN_CHANNELS
+            class_inputs = maps.channels[-1] + WIDTH + box_inputs
         else:
             class_inputs = box_inputs = maps.values()
         box_layers = settings.hidden_layers if settings.box_hidden_layers is None else settings.box_hidden_layers
@@ -116,7 +117,7 @@ class RegionTask(Task):
     def _proposed(self, output: Output, batch: Batch) -> Output:
         boxes, logits = clipped(output["cell_boxes"].detach(), batch.shape), output["cell_logits"].detach()
         count = self.training_regions if self.training else number(self.settings.max_detections)
-        cells = distinct(boxes, logits.amax(-1), count, threshold=X("NMS", 0.8))
+        cells = distinct(boxes, logits.amax(-1), count, threshold=_REPEAT_IOU)
         regions = take(boxes, cells)
         if self.training:
             shifts = batch.noise.unflatten(1, (-1, 4))[:, : cells.shape[1]] * 2 - 1
@@ -134,7 +135,7 @@ class RegionTask(Task):
         surroundings = from_fractions(self.whole * (1 + 2 * _MARGIN) - _MARGIN, regions)
         layout = standardised(roi_align(self.narrow(grid), surroundings, batch.shape, _BINS).flatten(2))
         means = [standardised(roi_align(each, regions, batch.shape, 1).flatten(2)) for each in (maps[-1], grid)]
-        return torch.cat([*means, layout * X("LAY", 0.5)], dim=-1), layout
+        return torch.cat([*means, layout / 2], dim=-1), layout
 
     def _cropped(self, maps: list[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
         """The crops come as one row each, image after image; an image with no region brings one unused row."""
@@ -148,25 +149,25 @@ class RegionTask(Task):
         """For each region its true label and box, whether it counts, and the (B, R, M) IoU with every object."""
         overlaps = pairwise_iou(output["regions"], batch.boxes)
         best, owner = (overlaps * batch.counted[:, None]).max(-1)
-        matched = torch.where(best >= _MATCH_IOU, take(batch.labels, owner), NOTHING)
+        matched = torch.where(best >= MATCH_IOU, take(batch.labels, owner), NOTHING)
         given = output["given_labels"]
         labels = torch.where(given == UNLABELLED, matched, given)
         boxes = torch.where((given == UNLABELLED)[..., None], take(batch.boxes, owner), output["given_targets"])
-        unsure = (labels == NOTHING) & ((overlaps * batch.ignored[:, None]).amax(-1) >= _MATCH_IOU)
+        unsure = (labels == NOTHING) & ((overlaps * batch.ignored[:, None]).amax(-1) >= MATCH_IOU)
         return labels, boxes, (labels != PADDING) & ~unsure & (sides(output["regions"]) > 0).all(-1), overlaps
 
     def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         labels, true_boxes, counted, overlaps = self._targets(output, batch)
         regions, logits, positive = output["regions"], output["logits"], counted & (labels >= 0)
         cross_entropy = functional.cross_entropy(
-            logits.flatten(0, 1), labels.clamp(min=NOTHING).flatten() + 1, reduction="none", label_smoothing=X("LS", 0)
+            logits.flatten(0, 1), labels.clamp(min=NOTHING).flatten() + 1, reduction="none"
         )
         fractions = output["fractions"].take_along_dim(labels.clamp(min=0)[..., None, None], dim=2)[:, :, 0]
         wanted = torch.where(positive[..., None], as_fractions(true_boxes, regions), 0)
         box_errors = functional.smooth_l1_loss(fractions, wanted, reduction="none", beta=0.02).sum(-1)
         normaliser = totals.images * regions.shape[1] if self.proposer is not None else totals.regions
         terms = {
-            "region_class": (cross_entropy * counted.flatten()).sum() / normaliser * X("RC", 1),
+            "region_class": (cross_entropy * counted.flatten()).sum() / normaliser,
             "region_box": (box_errors * positive).sum() * 2 * self.settings.box_weight / normaliser,
         }
         if self.proposer is not None:
@@ -177,9 +178,9 @@ class RegionTask(Task):
         well_classified = counted & (predicted == labels)
         counts = {
             "confusion": self.confusion(labels, predicted, counted),
-            "right": (well_classified & (~positive | (fit > _MATCH_IOU))).sum(),
+            "right": (well_classified & (~positive | (fit > MATCH_IOU))).sum(),
             "iou": (fit * (well_classified & positive)).sum(),
-            "proposed": ((overlaps.amax(1) >= _MATCH_IOU) & batch.counted).sum(),
+            "proposed": ((overlaps.amax(1) >= MATCH_IOU) & batch.counted).sum(),
             "objects": batch.counted.sum(),
         }
         return terms, counts
@@ -198,8 +199,7 @@ class RegionTask(Task):
             scores = scores * (chances[..., 1:] == chances.amax(-1, keepdim=True))
         if "priors" in output:
             # The cell and the region judge from different evidence, and rank better together.
-            a = X("ALPHA", 0.5)
-            scores = scores**a * output["priors"].sigmoid() ** (1 - a)
+            scores = (scores * output["priors"].sigmoid()).sqrt()
         scores, rows, labels = best_candidates(scores, 5 * number(self.settings.max_detections))
         fractions = take(output["fractions"].flatten(1, 2), rows * self.classes + labels)
         return Candidates(

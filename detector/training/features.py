@@ -21,6 +21,7 @@ from detector.files import replacing
 from detector.model.network import FrozenPart, Model
 from detector.progress import byte_size
 from detector.tasks.base import Workshop
+from detector.training.hardware import side_by_side
 from detector.training.session import Session
 
 _BATCHES_PER_SHARD = 4
@@ -135,7 +136,10 @@ def _fill(
         pixels = [samples.pixels(index) for index in images]
         return keys, [len(each) for each in pixels], torch.cat(pixels)
 
-    def compute(keys: list[bytes], views: list[int], pixels: Tensor) -> None:
+    def compute(shard: tuple[list[bytes], list[int], Tensor | None]) -> None:
+        keys, views, pixels = shard
+        if pixels is None or store.shard_path(keys).exists():
+            return
         parts = []
         for chunk in pixels.split(frozen.batch_size):
             if session.seat.should_stop():
@@ -149,13 +153,12 @@ def _fill(
         loading(
             read, shards[world.rank :: world.size], session.hardware.workers(), session.device.type == "cuda"
         ) as loaded,
+        side_by_side(compute, loaded, session.device) as computed,
         session.progress("Features", total) as advance,
     ):
         done = 0
         for start in range(0, len(shards), world.size):
-            keys, views, pixels = next(loaded, ([], [], None))
-            if pixels is not None:
-                compute(keys, views, pixels)
+            next(computed, None)
             session.stop_if_asked()
             done += sum(len(images) for _, images in shards[start : start + world.size])
             advance(done)

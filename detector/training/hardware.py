@@ -4,7 +4,12 @@ import ctypes
 import os
 import platform
 import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import psutil
 import torch
@@ -14,7 +19,11 @@ from detector.settings import Compute
 from detector.training.launch import Seat
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MOST_SIDE_BY_SIDE = 16  # each holds a batch in memory
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,7 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 256 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_ARENA_MAX, 1)  # other threads' arenas ignore both
 
 
 def _device(wanted: str, local_rank: int, local_ranks: int) -> torch.device:
@@ -115,3 +125,36 @@ def _dtypes(precision: str, device: torch.device) -> tuple[torch.dtype, torch.dt
     # The head stays in fp32, so that the number of ranks changes a result only by fp32's rounding.
     has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if has_bf16 else torch.float32, torch.float32
+
+
+@contextmanager
+def side_by_side(
+    work: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+) -> Iterator[Iterator[Result]]:
+    """`work` of each item, in order and without gradients.
+
+    On a CPU each item gets one thread and several run at once. That is faster than sharing each small operation out,
+    and the result does not depend on the number of threads.
+    """
+    threads, work = torch.get_num_threads(), torch.no_grad()(work)
+    if device.type != "cpu" or threads == 1:
+        yield map(work, items)
+        return
+
+    def results() -> Iterator[Result]:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * width:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    torch.set_num_threads(1)
+    width = min(threads, _MOST_SIDE_BY_SIDE)
+    pool = ThreadPoolExecutor(width, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield results()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

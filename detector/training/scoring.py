@@ -16,6 +16,7 @@ from detector.evaluation.detections import Detections
 from detector.model.network import FrozenPart, Model
 from detector.settings import number
 from detector.tasks.base import Candidates, Output, Totals
+from detector.training.hardware import side_by_side
 from detector.training.session import Session
 
 NMS_IOU = 0.5
@@ -74,26 +75,28 @@ def detect(model: Model, output: Output, batch: Batch, images: np.ndarray, sizes
     return Detections.joined(parts)
 
 
-@torch.no_grad()
 def run_over(samples: Samples, frozen: FrozenPart, session: Session, show: bool = False) -> Scored | None:
     """All ranks call this and get the same result: None if any of them was asked to stop."""
     model, world, hardware = frozen.model.eval(), session.world, session.hardware
     everything = np.arange(len(samples))
     batches, totals = passes(everything, samples.shapes, _BATCH_SIZE), totals_of(samples, everything)
     mine, results = batches[world.rank :: world.size], []
+
+    def score(job: tuple[np.ndarray, Batch]) -> tuple[Detections, Tally, Tally]:
+        images, batch = job[0], at_the_cut(job[1], frozen)
+        output = model(batch, hardware.backbone_dtype, hardware.head_dtype)
+        losses, counts = model.task.losses(output, batch, totals)
+        return detect(model, output, batch, images, samples.records.sizes[images]), added([losses]), added([counts])
+
     with (
         loading(samples.batch, mine, hardware.workers(), session.device.type == "cuda") as loaded,
+        side_by_side(score, zip(mine, loaded, strict=True), session.device) as scored,
         session.progress("Scoring", len(mine), show=show) as advance,
     ):
-        for images, batch in zip(mine, loaded, strict=True):
+        for result in scored:
             if session.seat.should_stop():
                 break
-            batch = at_the_cut(batch, frozen)
-            output = model(batch, hardware.backbone_dtype, hardware.head_dtype)
-            losses, counts = (
-                {name: each.cpu() for name, each in part.items()} for part in model.task.losses(output, batch, totals)
-            )
-            results.append((detect(model, output, batch, images, samples.records.sizes[images]), losses, counts))
+            results.append(result)
             advance(len(results))
     by_rank = world.gather(results)
     if sum(map(len, by_rank)) < len(batches):

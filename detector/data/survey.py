@@ -1,0 +1,76 @@
+"""What is in a data set, in figures."""
+
+import dataclasses
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detector.data.annotations import Problem
+from detector.data.dataset import Dataset
+from detector.data.digests import image_digests
+from detector.data.records import Records, areas
+from detector.data.splits import hold_out
+
+_PERCENTILES = {"least": 0, "tenth": 10, "median": 50, "ninetieth": 90, "most": 100}
+
+
+def with_validation(dataset: Dataset) -> Dataset:
+    """As `train` will see it: where no validation split is declared, one is taken out of `train`."""
+    if "val" in dataset.splits or len(dataset.splits.get("train", ())) < 2:
+        return dataset
+    train, val = hold_out(dataset.splits["train"])
+    return dataclasses.replace(
+        dataset,
+        splits={"train": train, "val": val} | {key: each for key, each in dataset.splits.items() if key != "train"},
+    )
+
+
+def class_counts(records: Records) -> np.ndarray:
+    return np.bincount(records.objects.label, minlength=len(records.classes))
+
+
+def survey(dataset: Dataset, cache: Path, threads: int) -> dict[str, Any]:
+    """The JSON of `detector inspect`. Every image is decoded, once: the cache remembers those that were whole."""
+    broken = {problem.file for problem in dataset.problems if problem.fatal}
+    paths = sorted({path for records in dataset.splits.values() for path in records.paths.tolist()} - broken - {""})
+    digests, undecodable = image_digests(paths, cache, threads)
+    problems = [*dataset.problems, *undecodable, *_repeats(dataset, dict(zip(paths, digests, strict=True)))]
+    return {
+        "format": dataset.format,
+        "classes": list(dataset.classes),
+        "splits": {name: _split(records) for name, records in dataset.splits.items()},
+        "problems": [
+            dataclasses.asdict(problem) for problem in sorted(problems, key=lambda problem: not problem.fatal)
+        ],
+    }
+
+
+def _split(records: Records) -> dict[str, Any]:
+    objects, sides = records.objects, np.sqrt(areas(records.objects.xyxy))
+    return {
+        "images": len(records),
+        "objects": len(objects),
+        "ignored_objects": int(objects.ignored.sum()),
+        "empty_images": len(records) - len(np.unique(objects.image)),
+        "regions": len(records.regions),
+        "box_side": {
+            name: round(float(np.percentile(sides, at)), 1) for name, at in _PERCENTILES.items() if len(sides)
+        },
+        "per_class": dict(zip(records.classes, class_counts(records).tolist(), strict=True)),
+    }
+
+
+def _repeats(dataset: Dataset, digest_of: dict[str, str]) -> list[Problem]:
+    """Pictures that are in two splits. `trainval` is meant to repeat two others."""
+    places: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, records in dataset.splits.items():
+        for path in records.paths.tolist() if name != "trainval" else ():
+            if digest_of.get(path):
+                places[digest_of[path]].setdefault(name, path)
+    return [
+        Problem(path, f"this {name} image is also in {first}, as {original}")
+        for (first, original), *others in (each.items() for each in places.values())
+        for name, path in others
+    ]

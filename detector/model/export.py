@@ -1,0 +1,146 @@
+"""A model as one ONNX graph, from an image's pixels to its final detections."""
+
+import dataclasses
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from detector.data.records import Boxes
+from detector.data.samples import collate
+from detector.data.views import ASPECT_STEP, MOST_ASPECT_STEPS, Framing, View
+from detector.errors import UserError
+from detector.files import write_file
+from detector.model.network import Model
+from detector.settings import number
+from detector.tasks.base import Candidates
+from detector.training.scoring import LEAST_SCORE, NMS_IOU
+
+_OPSET = 18
+_HEADER = f'<ir_version: 10, opset_import: ["": {_OPSET}]>'
+
+
+class _Core(nn.Module):
+    """From a view's (1, 3, H, W) pixels to candidates."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+        none = Boxes.of(np.zeros(0), np.zeros((0, 4)))
+        self.blank = collate([[]], [View((0, 0, 1, 1), (1, 1))], [none], [none])
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        model = self.model
+        view = View((0, 0, 1, 1), (pixels.shape[2], pixels.shape[3]))
+        batch = dataclasses.replace(self.blank, inputs=model.at_cut([pixels]), views=[view])
+        boxes, scores, labels = model.task.candidates(model(batch), batch)
+        return boxes[0], scores[0], labels[0]
+
+
+def _framing_graph(framing: Framing) -> str:
+    """`Framing.view` and `cut_views`. Width first, then height, each rounded: as torch resizes bytes."""
+    steps = range(-MOST_ASPECT_STEPS, MOST_ASPECT_STEPS + 1)
+    shapes = ", ".join("{}, {}".format(*framing.shape(round(1e6 * ASPECT_STEP**step), 10**6)) for step in steps)
+    window = "sides = Identity(size)"
+    if framing.fit == "center":
+        window = "shorter = ReduceMin(size) share = Mul(shorter, crop) side = Round(share) sides = Expand(side, pair)"
+    return f"""{_HEADER}
+    framing (uint8[height, width, 3] image) => (uint8[1, 3, rows, columns] pixels, float[4] scale, float[4] origin, float[4] limit)
+    <int64[{len(steps)}, 2] shapes = {{{shapes}}}, double step = {{{np.log(ASPECT_STEP)}}}, double most = {{{MOST_ASPECT_STEPS}.0}},
+     double crop = {{{framing.crop_share}}}, double halve = {{0.5}}, float half = {{0.5}}, int64[1] pair = {{2}}, int64[1] first = {{0}},
+     int64[1] second = {{1}}, int64[4] xyxy = {{1, 0, 1, 0}}, int64 zero = {{0}}, int64 one = {{1}}> {{
+        whole_size = Shape<end = 2>(image) size = Cast<to = 11>(whole_size)
+        h = Gather(size, zero) w = Gather(size, one) aspect = Div(w, h) log_aspect = Log(aspect)
+        steps = Div(log_aspect, step) nearest = Round(steps) least = Neg(most) kept = Clip(nearest, least, most)
+        place = Add(kept, most) row = Cast<to = 7>(place) shape = Gather(shapes, row)
+        {window}
+        spare = Sub(size, sides) margin = Mul(spare, halve) start = Floor(margin) end = Add(start, sides)
+        starts = Cast<to = 7>(start) ends = Cast<to = 7>(end) cut = Slice(image, starts, ends)
+        planes = Transpose<perm = [2, 0, 1]>(cut) stacked = Unsqueeze(planes, first) values = Cast<to = 1>(stacked)
+        new_height = Gather(shape, first) new_width = Gather(shape, second)
+        three = Shape<end = 3>(values) wide_shape = Concat<axis = 0>(three, new_width)
+        wide = Resize<mode = "linear", antialias = 1, exclude_outside = 1>(values, , , wide_shape)
+        wide_up = Add(wide, half) wide_bytes = Floor(wide_up)
+        two = Shape<end = 2>(values) full_shape = Concat<axis = 0>(two, shape)
+        full = Resize<mode = "linear", antialias = 1, exclude_outside = 1>(wide_bytes, , , full_shape)
+        full_up = Add(full, half) pixels = Cast<to = 2>(full_up)
+        view_size = Cast<to = 11>(shape) ratio = Div(sides, view_size)
+        scale4 = Gather(ratio, xyxy) scale = Cast<to = 1>(scale4)
+        origin4 = Gather(start, xyxy) origin = Cast<to = 1>(origin4)
+        limit4 = Gather(size, xyxy) limit = Cast<to = 1>(limit4)
+    }}"""
+
+
+def _ending_graph(model: Model) -> str:
+    """`scoring.detect`."""
+    classes, most = len(model.classes), number(model.blueprint.settings.max_detections)
+    choose = """
+        numbers = Range(zero, classes, one) column = Unsqueeze(numbers, second) is_class = Equal(column, raw_labels)
+        low = Slice(raw_boxes, first, pair, second) high = Slice(raw_boxes, pair, four, second) sides = Sub(high, low)
+        narrow = ReduceMin<keepdims = 0>(sides, second) has_area = Greater(narrow, nothing) counts = And(is_class, has_area)
+        table = Where(counts, raw_scores, nothing) tables = Unsqueeze(table, first) one_image = Unsqueeze(raw_boxes, first)
+        triples = NonMaxSuppression(one_image, tables, most, iou, least) kept = Gather<axis = 1>(triples, two)
+        kept_scores = Gather(raw_scores, kept) found = Shape(kept) count = Min(found, most)
+        best, order = TopK(kept_scores, count) rows = Gather(kept, order)"""
+    if model.task.one_each:
+        choose = "count = Size(raw_scores) rows = Range(zero, count, one)"
+    return f"""{_HEADER}
+    ending (float[k, 4] raw_boxes, float[k] raw_scores, int64[k] raw_labels, float[4] box_scale, float[4] box_origin, float[4] box_limit)
+    => (float[n, 4] boxes, float[n] scores, int64[n] labels)
+    <int64 zero = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64 classes = {{{classes}}}, int64[1] first = {{0}}, int64[1] second = {{1}},
+     int64[1] pair = {{2}}, int64[1] four = {{4}}, int64[1] most = {{{most}}}, float nothing = {{0.0}},
+     float[1] iou = {{{NMS_IOU}}}, float[1] least = {{{LEAST_SCORE}}}> {{
+        {choose}
+        scores = Gather(raw_scores, rows) labels = Gather(raw_labels, rows) chosen = Gather(raw_boxes, rows)
+        scaled = Mul(chosen, box_scale) moved = Add(scaled, box_origin) inside = Min(moved, box_limit) boxes = Max(inside, nothing)
+    }}"""
+
+
+def export_onnx(model: Model, path: Path) -> None:
+    if model.blueprint.settings.proposals != "learned":
+        raise UserError(
+            "This model needs regions from outside, which an ONNX graph cannot make. Export one with learned proposals."
+        )
+    framing, multiple = model.framing, model.framing.multiple
+    example = torch.zeros(1, 3, *framing.shape(4, 3), dtype=torch.uint8)
+    sides = {
+        axis: multiple * torch.export.Dim(name, min=2, max=1024)
+        for axis, name in ((2, "row_steps"), (3, "column_steps"))
+    }
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            _Core(model).eval(),
+            (example,),
+            input_names=["view"],
+            output_names=[f"core_{name}" for name in Candidates._fields],
+            dynamic_shapes=(sides,) if framing.fit == "whole" else None,
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program
+    core, before, after = (
+        program.model_proto,
+        onnx.parser.parse_model(_framing_graph(framing)),
+        onnx.parser.parse_model(_ending_graph(model)),
+    )
+    for part, prefix in ((before, "framing_"), (after, "ending_")):
+        part.ir_version = core.ir_version
+        onnx.compose.add_prefix(part, prefix, rename_inputs=False, rename_outputs=False, inplace=True)
+    graph = onnx.compose.merge_models(before, core, [("pixels", "view")])
+    links = [(f"core_{name}", f"raw_{name}") for name in Candidates._fields] + [
+        (name, f"box_{name}") for name in ("scale", "origin", "limit")
+    ]
+    graph = onnx.compose.merge_models(graph, after, links)
+    for node in graph.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    onnx.helper.set_model_props(
+        graph, {"classes": json.dumps(model.classes), "min_score": str(model.blueprint.min_score)}
+    )
+    write_file(path, graph.SerializeToString())

@@ -1,0 +1,177 @@
+"""From a finished run to predictions, reports and other runtimes."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from formats import read
+from helpers import DETECTOR, TINY, cli, metrics, model_weights, ok, refused
+from PIL import Image
+
+import detector
+from detector import Detector
+from detector.data.images import read_image
+
+
+def test_the_model_file_alone_predicts_offline(trained, shapes, tmp_path):
+    shutil.copy(trained / "model.safetensors", "copy.safetensors")
+    image = shapes / "JPEGImages/test0001.jpg"
+    bare = os.environ | {
+        "HF_HOME": str(tmp_path / "none"),
+        "HF_HUB_OFFLINE": "1",
+        "DETECTOR_CACHE": str(tmp_path / "none"),
+    }
+    rows = json.loads(
+        subprocess.run(
+            [*DETECTOR, "predict", "copy.safetensors", image, "--json"], env=bare, capture_output=True, check=True
+        ).stdout
+    )
+    objects = read(shapes).splits["test"].objects.of_image(1)
+    assert sorted(row["label"] for row in rows) == sorted(read(shapes).classes[label] for label in objects.label)
+    assert min(row["score"] for row in rows) >= metrics(trained)["min_score"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "results"), [("json", "out/predictions.json"), ("coco", "out/coco_results.json"), ("voc", "out")]
+)
+def test_written_predictions_score_as_the_model_does(trained, shapes, kind, results):
+    ok(
+        "predict",
+        trained,
+        *shapes.glob("JPEGImages/test*"),
+        "--out",
+        "out",
+        "--format",
+        kind,
+        "--min-score",
+        0,
+        "--no-draw",
+    )
+    theirs = cli("evaluate", "--detections", results, "--data", shapes, "--json").json()
+    assert theirs["voc_map"] == pytest.approx(detector.evaluate(trained, precision="fp32")["voc_map"], abs=0.005)
+
+
+def test_yolo_predictions_read_back_as_a_data_set(trained, shapes):
+    image = shapes / "JPEGImages/test0001.jpg"
+    rows = cli("predict", trained, image, "--out", "out", "--format", "yolo", "--json").json()
+    assert read("out").splits["train"].objects.xyxy == pytest.approx(np.array([row["box"] for row in rows]), abs=0.02)
+    assert np.abs(read_image("out/images/test0001.jpg").astype(int) - read_image(image)).max() > 100
+
+
+def test_one_unreadable_image_loses_no_other_and_labels_are_not_overwritten(trained, shapes):
+    for folder in ("in/a", "in/b"):
+        Path(folder).mkdir(parents=True)
+        shutil.copy(shapes / "JPEGImages/test0001.jpg", f"{folder}/same.JPG")
+    Path("in/a/broken.png").write_text("no")
+    result = cli("predict", trained, "in", "--out", "out", "--json")
+    assert result.code == 2
+    assert "broken.png" in result.err
+    assert {row["image"] for row in json.loads(result.out)} == {"in/a/same.JPG", "in/b/same.JPG"}
+    assert len(list(Path("out/images").rglob("*.jpg"))) == 2
+    Path("mine/labels").mkdir(parents=True)
+    assert "could be overwritten" in refused("predict", trained, "in", "--out", "mine", "--format", "yolo")
+
+
+def test_paths_pictures_arrays_and_tensors_give_the_same(trained, shapes):
+    path, model = shapes / "JPEGImages/test0001.jpg", Detector.load(trained, device="cpu")
+    array = np.array(Image.open(path))
+    tensor = torch.from_numpy(array).permute(2, 0, 1)
+    first, *others = model.predict([path, str(path), Image.open(path), array, tensor, tensor / 255, tensor[None]])
+    assert first.found
+    assert len(others) == 6
+    for other in others:
+        assert [each.box for each in other.found] == [pytest.approx(each.box, abs=0.01) for each in first.found]
+    with pytest.raises(detector.UserError, match="floats from 0 to 1"):
+        model.predict(tensor - 0.5)
+
+
+def test_init_carries_a_model_over_to_new_classes(trained, shapes):
+    run = detector.train(shapes, "run", init=trained, classes=["square"], epochs=1, lr=1e-9, image_size=128)
+    before, after = model_weights(trained), model_weights(run)
+    assert after["task.classifier.3.weight"].shape[0] == 2
+    torch.testing.assert_close(after["task.classifier.0.weight"], before["task.classifier.0.weight"])
+    assert metrics(detector.train(shapes, "same", init=trained, epochs=1, lr=1e-9))["voc07_map"] == pytest.approx(
+        metrics(trained)["voc07_map"], abs=0.01
+    )
+
+
+def test_a_damaged_model_is_named(trained):
+    Path("model.safetensors").write_bytes((trained / "model.safetensors").read_bytes()[:5000])
+    assert "model.safetensors is damaged" in refused("export", "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [(), ("--task", "grid"), ("--task", "localize", "--classes", "circle", "--center-crop"), ("--task", "multilabel")],
+    ids=str,
+)
+def test_onnx_gives_torchs_detections(real_data, shapes, flags):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    backbone = "resnet18" if flags else "dinov2-small"
+    ok(
+        "train",
+        "--data",
+        shapes,
+        *TINY,
+        "--backbone",
+        backbone,
+        "--image-size",
+        192,
+        "--epochs",
+        3,
+        "--no-flip",
+        *flags,
+        "--out",
+        "run",
+    )
+    ok("export", "run")
+    session, model = onnxruntime.InferenceSession("run/model.onnx"), Detector.load("run", device="cpu")
+    for path in [*sorted(real_data.glob("voc-mini/JPEGImages/*"))[:4], shapes / "JPEGImages/test0001.jpg"]:
+        boxes, scores, labels = session.run(None, {"image": read_image(path)})
+        for found in model.predict(path, min_score=0)[0].found[:3]:
+            same = (np.abs(scores - found.score) < 1e-3) & (labels == model.classes.index(found.label))
+            assert (same & ((np.abs(boxes - found.box).max(1) < 0.5) if found.box else True)).any()
+
+
+def test_the_report_in_a_browser(own_shapes, tmp_path):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    name = "<script>document.title='run'</script>$x$"
+    for path in own_shapes.glob("Annotations/*"):
+        path.write_text(path.read_text().replace("circle", name.replace("<", "&lt;")))
+    ok("train", "--data", own_shapes, *TINY, "--out", "run")
+    assert "has no absent" in refused("report", "run", "--images", "absent")
+    ok("report", "run", "--images", "test0003", "test0007")
+    assert {"test-test0003", "test-test0007", "loss-curves", "confusion-train", "confusion-val"} <= {
+        path.stem for path in tmp_path.glob("run/report/*.png")
+    }
+    quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    command = [
+        browser,
+        *quiet.split(),
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        f"--user-data-dir={tmp_path}/profile",
+        "--dump-dom",
+    ]
+    page = subprocess.run(
+        [*command, (tmp_path / "run/report.html").as_uri()], capture_output=True, text=True, check=True
+    ).stdout
+    assert "<title>run: detector report</title>" in page
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert "20 test images" in page
+    assert all(source.startswith("data:") for source in re.findall('(?:src|href)="([^"]*)', page))
+
+
+def test_tab_completion():
+    script = (
+        ok("completion", "bash").out
+        + '\nCOMP_WORDS=(detector sweep --unf); COMP_CWORD=2; _detector; echo "${COMPREPLY[@]}"'
+    )
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout == "--unfreeze\n"
