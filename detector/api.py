@@ -11,7 +11,7 @@ from detector.errors import Stopped
 from detector.evaluation.subject import run_records
 from detector.plan import make_plan
 from detector.progress import say
-from detector.recipes import read_recipe
+from detector.recipes import laid_over_defaults, read_recipe
 from detector.run import RunFolder, model_file, with_out
 from detector.settings import Compute, Settings, Source, cache_folder, updated
 from detector.training.launch import Seat, launch
@@ -30,9 +30,10 @@ def train(data: Data = (), out: PathLike | None = None, recipe: PathLike | None 
 
     `settings` are the flags of `detector train`, with underscores: `epochs=5, hidden_layers=2`.
     """
-    base = updated(Settings(), *read_recipe(os.fspath(recipe))) if recipe else Settings()
+    values, origin = read_recipe(os.fspath(recipe)) if recipe else ({}, "")
+    base = laid_over_defaults(Settings(), values, origin, settings.get("init"))
     given = {name: value for name, value in (("data", _names(data)), ("out", out)) if value}
-    plan = make_plan(with_out(updated(base, settings | given, "train()")))
+    plan = make_plan(with_out(updated(base, settings | given, "train()")), check_images=True)
     say(plan.description())
     try:
         start(plan)

@@ -82,7 +82,10 @@ class Heartbeat:
 
 
 class Lease:
-    """Leases are numbered files and the highest counts. Of two that would replace a dead one, only one can create the next."""
+    """Leases are numbered files and the highest counts.
+
+    Of two that would replace a dead one, only one can create the next.
+    """
 
     def __init__(self, folder: Path, job: str | None = None, job_is_alive: JobIsAlive | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)

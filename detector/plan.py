@@ -12,6 +12,7 @@ from detector.data.dataset import Dataset, absolute, open_dataset
 from detector.data.records import Records, areas, positions
 from detector.data.splits import training_splits
 from detector.errors import UserError
+from detector.model.blueprint import Blueprint
 from detector.model.weights import find_weights
 from detector.run import model_file
 from detector.settings import Settings, cache_folder, check, suggestion
@@ -38,20 +39,28 @@ class Plan:
         settings = self.settings
         return "\n".join(
             [
-                f"Data: {len(self.train)} training and {len(self.val)} validation images, {len(self.train.classes)} classes",
+                (
+                    f"Data: {len(self.train)} training and {len(self.val)} validation images, "
+                    f"{len(self.train.classes)} classes"
+                ),
                 *(f"  Note: {note}" for note in self.notes),
-                f"Model: {settings.task} on {settings.backbone}, unfreeze {settings.unfreeze}, {settings.image_size} px, "
+                f"Model: {settings.task} on {settings.backbone}, unfreeze {settings.unfreeze}, "
+                f"{settings.image_size} px, "
                 f"{settings.epochs} epochs in batches of {settings.batch_size}",
             ]
         )
 
 
-def make_plan(settings: Settings) -> Plan:
-    """Read the data, make sure of the weights and resolve every setting. Raises UserError; writes nothing to the run."""
+def make_plan(settings: Settings, check_images: bool = False) -> Plan:
+    """Read the data, make sure of the weights and resolve every setting. Raises UserError; writes nothing to the run.
+
+    `check_images` decodes each image too, which is no work for a login node. A job does it as it starts.
+    """
     check(settings)
     settings = with_absolute_paths(settings)
-    dataset = open_dataset(settings, cache_folder(settings.cache))
-    refuse(dataset.problems)
+    dataset = open_dataset(settings, cache := cache_folder(settings.cache))
+    undecodable = dataset.decode_images(cache)[1] if check_images and not settings.debug else []
+    refuse(dataset.problems + undecodable)
     splits = training_splits(dataset, settings.train_split)
     classes = chosen_classes(dataset, settings.classes)
     train, val = splits.train.with_classes(classes), splits.val.with_classes(classes)
@@ -61,7 +70,7 @@ def make_plan(settings: Settings) -> Plan:
         if not records.object_counts().any():
             raise UserError(f"--data: the {name} images hold no object of {', '.join(classes) or 'any class'}.")
     if settings.init:
-        model_file(settings.init)
+        Blueprint.read(model_file(settings.init))
     weights = None if settings.init else find_weights(settings.backbone, settings.weights)
     notes = [splits.note] * bool(splits.note) + _repair_notes(dataset)
     return Plan(resolved(settings, train), train, val, dataset.class_ids, weights, notes)

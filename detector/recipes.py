@@ -2,11 +2,15 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from detector.errors import UserError
 from detector.files import parse_file
-from detector.run import RECORD_KEYS
+from detector.model.blueprint import Blueprint
+from detector.run import RECORD_KEYS, model_file
+from detector.settings import Learning, updated
+
+L = TypeVar("L", bound=Learning)
 
 # They live beside the commands, and are installed with them.
 _BUILT_IN = Path(__file__).parent.parent / "jobs" / "recipes"
@@ -19,3 +23,10 @@ def read_recipe(name: str) -> tuple[dict[str, Any], str]:
     if not path.is_file():
         raise UserError(f"--recipe {name}: no such file, and not one of {', '.join(built_in)}.")
     return {key: value for key, value in parse_file(path, tomllib.loads).items() if key not in RECORD_KEYS}, str(path)
+
+
+def laid_over_defaults(defaults: L, values: dict[str, Any], origin: str, init: str | Path | None) -> L:
+    """A recipe's values over the defaults. A run that starts from a model has that model's layers by default."""
+    if init := init or updated(defaults, values, origin).init:
+        defaults = updated(defaults, Blueprint.read(model_file(init)).architecture(), str(init))
+    return updated(defaults, values, origin)

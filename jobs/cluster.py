@@ -47,7 +47,10 @@ class ClusterFlags(Request):
 
 
 def prepare(folder: Path, name: str, flags: ClusterFlags, procs: int, instead: str, **options: Any) -> "Submission":
-    """The job's script, checked by Slurm unless this is a dry run. `instead` is the command for a machine with no Slurm."""
+    """The job's script, checked by Slurm unless this is a dry run.
+
+    `instead` is the command for a machine with no Slurm.
+    """
     from slurm.submission import Submission
 
     if not flags.dry_run and not commands.is_installed():

@@ -24,9 +24,7 @@ complete -o default -F _detector detector"""
 
 def main(arguments: Sequence[str]) -> int:
     if list(arguments) in (["-h"], ["--help"]):
-        print(
-            'usage: detector completion bash|zsh\n\nAdd to your shell\'s start-up file: eval "$(detector completion bash)"'
-        )
+        print('usage: detector completion bash|zsh\n\nFor your start-up file: eval "$(detector completion bash)"')
         return 0
     if list(arguments) not in (["bash"], ["zsh"]):
         raise UserError("Name the shell: `detector completion bash` or `detector completion zsh`.")

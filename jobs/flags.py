@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import tyro
 
-from detector.recipes import read_recipe
-from detector.settings import Settings, check, field_names, updated
+from detector.recipes import laid_over_defaults, read_recipe
+from detector.settings import Settings, check, field_names
 
 T = TypeVar("T")
 
@@ -34,16 +34,22 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], defaults: Any =
     return flags
 
 
-def recipe_values(arguments: Sequence[str]) -> tuple[dict[str, Any], str]:
-    """What the recipe named among the arguments sets, and its file."""
+def defaults_for(arguments: Sequence[str], kind: Any = Settings, extra_key: str = "") -> tuple[Any, Any, str]:
+    """What the flags are laid over: the defaults, the layers of an --init model, then the recipe.
+
+    Also returns what the recipe holds under `extra_key`, and the recipe's file.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--recipe", nargs="?")
-    name = parser.parse_known_args(arguments)[0].recipe
-    return read_recipe(name) if name else ({}, "")
+    for name in ("--recipe", "--init"):
+        parser.add_argument(name, nargs="?")
+    named = parser.parse_known_args(arguments)[0]
+    values, origin = read_recipe(named.recipe) if named.recipe else ({}, "")
+    extra = values.pop(extra_key, None)
+    return laid_over_defaults(kind(), values, origin, named.init), extra, origin
 
 
 def recipe_settings(arguments: Sequence[str]) -> Settings:
-    return updated(Settings(), *recipe_values(arguments))
+    return defaults_for(arguments)[0]
 
 
 def _merged(arguments: Sequence[str]) -> list[str]:

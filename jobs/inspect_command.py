@@ -1,6 +1,5 @@
 """`detector inspect`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
     flags = parse(InspectFlags, "inspect", arguments, recipe_settings(arguments))
     cache = cache_folder(flags.cache)
     dataset = with_validation(open_dataset(flags, cache))
-    found = survey(dataset, cache, min(os.cpu_count() or 1, 8))
+    found = survey(dataset, cache)
     if flags.out:
         found |= _draw(dataset, flags, {problem["file"] for problem in found["problems"] if problem["fatal"]})
     if flags.json:
@@ -49,7 +48,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _draw(dataset: Dataset, flags: InspectFlags, broken: set[str]) -> dict[str, Any]:
-    from detector.model.network import Blueprint, Model
+    from detector.model.blueprint import Blueprint
+    from detector.model.network import Model
     from detector.report.data_pictures import GridViews, overview_pictures
     from detector.report.drawing import png_bytes
 

@@ -11,10 +11,10 @@ from detector.lease import Lease
 from detector.plan import make_plan, with_absolute_paths
 from detector.progress import say
 from detector.run import RunFolder, with_out
-from detector.settings import Settings, part, updated
+from detector.settings import Settings, part
 from detector.signals import stop_on_signals
 from jobs.cluster import ClusterFlags, as_job, on_cluster, prepare
-from jobs.flags import TrainFlags, parse, recipe_values
+from jobs.flags import TrainFlags, defaults_for, parse
 from jobs.output import shown
 from jobs.submit_command import enqueue
 from jobs.train_command import is_ready, summary
@@ -32,9 +32,8 @@ class SweepFlags(ClusterFlags, TrainFlags, Search):
 
 
 def main(arguments: Sequence[str]) -> int:
-    values, recipe = recipe_values(arguments)
-    in_recipe = values.pop("space", None)
-    flags = parse(SweepFlags, "sweep", arguments, updated(SweepFlags(), values, recipe))
+    defaults, in_recipe, recipe = defaults_for(arguments, SweepFlags, "space")
+    flags = parse(SweepFlags, "sweep", arguments, defaults)
     search, settings = part(Search, flags), part(Settings, flags)
     search.check()
     typed = [argument[2:].partition("=")[0].replace("-", "_") for argument in arguments if argument.startswith("--")]
@@ -64,7 +63,7 @@ def sweep(ledger: Ledger, flags: ClusterFlags, as_slurm_job: bool) -> int:
             print(submission.script())
             return 0
         ledger.base = on_cluster(ledger.base, submission)
-    plan = make_plan(ledger.base)
+    plan = make_plan(ledger.base, check_images=not as_slurm_job)
     if run.sweep.exists():
         ledger = Ledger.read(run).continued_by(ledger, run)
     from jobs.tuning.driver import check_models, drive

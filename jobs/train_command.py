@@ -25,7 +25,7 @@ def train(settings: Settings) -> int:
     if under_torchrun and not settings.out:
         raise UserError("Under torchrun, name the run folder with --out, so that all ranks agree on it.")
     is_main = not under_torchrun or os.environ["RANK"] == "0"
-    plan = make_plan(with_out(settings))
+    plan = make_plan(with_out(settings), check_images=is_main)
     run = RunFolder(str(plan.settings.out))
     if not is_ready(run, plan, is_main):
         return 0
@@ -64,7 +64,10 @@ def summary(run: RunFolder) -> str:
     metrics, folder = run.read_metrics(), shown(run.path)
     return "\n".join(
         [
-            f"Validation {metrics['headline']} {cell(metrics[metrics['headline']])}, after {duration(metrics['seconds'])}.",
+            (
+                f"Validation {metrics['headline']} {cell(metrics[metrics['headline']])}, "
+                f"after {duration(metrics['seconds'])}."
+            ),
             f"  report:  {shown(run.report)}",
             f"  model:   {shown(run.model)}",
             f"  curves:  tensorboard --logdir {folder}",

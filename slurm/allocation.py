@@ -77,7 +77,8 @@ class Allocation:
             if entry.family == socket.AF_INET:
                 return entry.address
         raise Failed(
-            f"{socket.gethostname()} has no interface {self.profile.interface!r}, which the profile names. It has: {', '.join(interfaces)}."
+            f"{socket.gethostname()} has no interface {self.profile.interface!r}, which the profile names. "
+            f"It has: {', '.join(interfaces)}."
         )
 
     def announce(self, port: int) -> None:

@@ -65,7 +65,10 @@ class JobFolder:
         return max((int(path.name.split(".")[2]) for path in self.path.glob(f".{job_id}.*.started")), default=0)
 
     def state(self, job_id: str) -> JobState:
-        """From the queue, else from the accounts, else from the log. UNKNOWN only while the controller does not answer."""
+        """From the queue, else from the accounts, else from the log.
+
+        UNKNOWN only while the controller does not answer.
+        """
         try:
             if commands.is_installed() and (queued := commands.queued_state(job_id)):
                 return queued

@@ -107,7 +107,10 @@ def _wait(is_ready: Callable[[], bool], check: Callable[[], None], log: Path) ->
 
 @contextmanager
 def head(node: Node, folder: Path, allocation: Allocation | None = None) -> Iterator[None]:
-    """Start Ray, wait for the allocation's other nodes, and connect this process. `folder` is one that all nodes see."""
+    """Start Ray, wait for the allocation's other nodes, and connect this process.
+
+    `folder` is one that all nodes see.
+    """
     nodes, token, log = allocation.nodes if allocation else 1, folder / ".ray-token", folder / "ray.log"
     port, client_port = _free_ports(2)
     options = ["--head", f"--port={port}", f"--ray-client-server-port={client_port}", "--include-dashboard=false"]

@@ -100,7 +100,10 @@ class Submission:
             ) from None
 
     def submit(self, work: Callable[[Allocation], None], packages: Sequence[str]) -> str:
-        """Queue `work`, which every task calls, with a copy of the named packages as they are now. Returns the job id."""
+        """Queue `work`, which every task calls, with a copy of the named packages as they are now.
+
+        Returns the job id.
+        """
         shutil.rmtree(self.folder.code, ignore_errors=True)
         for package in packages:
             spec = find_spec(package)

@@ -78,7 +78,8 @@ class Task:
             pauses = [int(path.read_text()) for path in self.folder.path.glob(f".{allocation.job_id}.*.paused")]
             if pauses.count(work_done) > MOST_IDLE_ATTEMPTS:
                 raise Failed(
-                    f"Not requeued: {MOST_IDLE_ATTEMPTS} attempts in a row made no progress. Resume with a longer --time."
+                    f"Not requeued: {MOST_IDLE_ATTEMPTS} attempts in a row made no progress. "
+                    "Resume with a longer --time."
                 )
             print("Saved. Requeueing.", file=sys.stderr)
             commands.requeue(allocation.job_id)

@@ -90,3 +90,14 @@ def small_disk(tmp_path):
         pytest.skip("needs root to mount a small disk")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.fixture(scope="session")
+def offline():
+    """A command prefix that joins one loopback-only namespace, as programs on one offline node share it."""
+    tool = ROOT / "tests/tools/loopback-only"
+    if not shutil.which("nsenter") or subprocess.run([tool, "true"], capture_output=True).returncode:
+        pytest.skip("needs root and iproute2, to keep Ray on loopback")
+    with subprocess.Popen([tool, "sh", "-c", "echo; cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        yield ("nsenter", f"--net=/proc/{holder.pid}/ns/net")

@@ -96,9 +96,9 @@ def test_init_carries_a_model_over_to_new_classes(trained, shapes):
     before, after = model_weights(trained), model_weights(run)
     assert after["task.classifier.3.weight"].shape[0] == 2
     torch.testing.assert_close(after["task.classifier.0.weight"], before["task.classifier.0.weight"])
-    assert metrics(detector.train(shapes, "same", init=trained, epochs=1, lr=1e-9))["voc07_map"] == pytest.approx(
-        metrics(trained)["voc07_map"], abs=0.01
-    )
+    assert metrics(detector.train(shapes, "same", init=trained, image_size=128, epochs=1, lr=1e-9))[
+        "voc07_map"
+    ] == pytest.approx(metrics(trained)["voc07_map"], abs=0.01)
 
 
 def test_a_damaged_model_is_named(trained):
@@ -151,7 +151,10 @@ def test_the_report_in_a_browser(own_shapes, tmp_path):
     assert {"test-test0003", "test-test0007", "loss-curves", "confusion-train", "confusion-val"} <= {
         path.stem for path in tmp_path.glob("run/report/*.png")
     }
-    quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    quiet = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync"
+    )
     command = [
         browser,
         *quiet.split(),

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import shutil
 import signal
 import subprocess
 import tomllib
@@ -12,7 +11,6 @@ import psutil
 import pytest
 import torch
 from helpers import (
-    ROOT,
     TINY,
     assert_identical,
     cli,
@@ -31,17 +29,6 @@ from detector.run import RunFolder
 from detector.settings import Settings
 from jobs.tuning.ledger import Ledger
 from jobs.tuning.space import Search, planned_points, read_space
-
-
-@pytest.fixture(scope="module")
-def offline():
-    """A command prefix that joins one loopback-only namespace, as programs on one offline node share it."""
-    tool = ROOT / "tests/tools/loopback-only"
-    if not shutil.which("nsenter") or subprocess.run([tool, "true"], capture_output=True).returncode:
-        pytest.skip("needs root and iproute2, to keep Ray on loopback")
-    with subprocess.Popen([tool, "sh", "-c", "echo; cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
-        yield ("nsenter", f"--net=/proc/{holder.pid}/ns/net")
 
 
 def finished(process):

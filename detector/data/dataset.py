@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from detector.data import coco, course, voc, yolo
 from detector.data.annotations import Problem, pack
 from detector.data.demo import demo_folder
+from detector.data.digests import image_digests
 from detector.data.downloads import ARCHIVES, voc_folder
 from detector.data.layout import Layout, split_name
 from detector.data.records import Records, merged_classes
@@ -31,6 +33,13 @@ class Dataset:
         if split_name(name) not in self.splits:
             raise UserError(f"{option}: the data has no split {name!r}. It has: {', '.join(self.splits)}.")
         return self.splits[split_name(name)]
+
+    def decode_images(self, cache: Path) -> tuple[dict[str, str], list[Problem]]:
+        """The digest of each image, and problems with those that seemed whole until they were decoded."""
+        broken = {problem.file for problem in self.problems if problem.fatal}
+        paths = sorted({path for records in self.splits.values() for path in records.paths.tolist()} - broken - {""})
+        digests, problems = image_digests(paths, cache, min(os.cpu_count() or 1, 8))
+        return dict(zip(paths, digests, strict=True)), problems
 
 
 def absolute(data: tuple[str, ...]) -> tuple[str, ...]:
@@ -61,7 +70,8 @@ def _open_one(name: str, wanted_format: str, cache: Path, with_images: bool) -> 
     if not formats:
         broken = [file for file in layout.ending(".json", ".yaml", ".yml")[:3] if not layout.folders(file)[1:]]
         raise UserError(
-            f"--data: found no {'' if wanted_format == 'auto' else wanted_format + ' '}annotations in {path}. Expected Pascal VOC "
+            f"--data: found no {'' if wanted_format == 'auto' else wanted_format + ' '}annotations in {path}. "
+            "Expected Pascal VOC "
             "XML, COCO JSON, YOLO text or the course's JSON, in UTF-8."
             + f" None of these is one: {', '.join(broken)}"
             * bool(broken)

@@ -54,7 +54,8 @@ def image_digests(
         digests = [each for chunk in chunks for each in chunk]
     if cache:
         for folder in changed:
-            write_file(_memory_file(cache, folder), msgspec.msgpack.encode(folders[folder]))
+            with suppress(OSError):  # only a saving of time
+                write_file(_memory_file(cache, folder), msgspec.msgpack.encode(folders[folder]))
     return digests, sorted(problems, key=lambda problem: problem.file)
 
 

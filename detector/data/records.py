@@ -8,12 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Labels that are no class: a region known to show nothing, one whose content was not given, and an empty row in a batch.
+# Labels that are no class: a region known to show nothing, one whose content was not given, and an empty row in a
+# batch.
 NOTHING, UNLABELLED, PADDING = -1, -2, -3
 
 
 def name_key(name: str) -> str:
-    """What two spellings of one class have in common. Single letters keep their case: `a` and `A` may be two classes."""
+    """What two spellings of one class have in common.
+
+    Single letters keep their case: `a` and `A` may be two classes.
+    """
     name = " ".join(unicodedata.normalize("NFC", name).split())
     return name.casefold() if len(name) > 1 else name
 

@@ -12,7 +12,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from detector.files import write_file, write_json
+from detector.files import remove_partials, write_file, write_json
 
 LAYOUT_VERSION = 1
 
@@ -32,6 +32,7 @@ class FeatureStore:
     def label(self, recipe: Mapping[str, Any]) -> None:
         """Say what is in here, and by the file's date when it was last wanted."""
         write_json(self.folder / "about.json", recipe)
+        remove_partials(self.folder, older_than_seconds=3600)  # a newer one may be another job's
 
     def scan(self) -> None:
         """Learn which entries exist. A shard that does not open counts as absent, and is written again."""
@@ -65,7 +66,10 @@ class FeatureStore:
         return self.folder / f"{os.fsdecode(self._shards[np.searchsorted(self._keys, key)])}.safetensors"
 
     def read(self, key: bytes) -> list[Tensor]:
-        """An entry's tensors, each (V, C, H, W). Mapped afresh each time, so the process never holds the whole store."""
+        """An entry's tensors, each (V, C, H, W).
+
+        Mapped afresh each time, so the process never holds the whole store.
+        """
         with safe_open(self.path_of(key), "pt") as shard:
             names = sorted(name for name in shard.keys() if name.startswith(key.decode()))  # noqa: SIM118
             return [shard.get_tensor(name).permute(0, 3, 1, 2) for name in names]

@@ -9,7 +9,6 @@ import numpy as np
 
 from detector.data.annotations import Problem
 from detector.data.dataset import Dataset
-from detector.data.digests import image_digests
 from detector.data.records import Records, areas
 from detector.data.splits import hold_out
 
@@ -31,12 +30,10 @@ def class_counts(records: Records) -> np.ndarray:
     return np.bincount(records.objects.label, minlength=len(records.classes))
 
 
-def survey(dataset: Dataset, cache: Path, threads: int) -> dict[str, Any]:
+def survey(dataset: Dataset, cache: Path) -> dict[str, Any]:
     """The JSON of `detector inspect`. Every image is decoded, once: the cache remembers those that were whole."""
-    broken = {problem.file for problem in dataset.problems if problem.fatal}
-    paths = sorted({path for records in dataset.splits.values() for path in records.paths.tolist()} - broken - {""})
-    digests, undecodable = image_digests(paths, cache, threads)
-    problems = [*dataset.problems, *undecodable, *_repeats(dataset, dict(zip(paths, digests, strict=True)))]
+    digests, undecodable = dataset.decode_images(cache)
+    problems = [*dataset.problems, *undecodable, *_repeats(dataset, digests)]
     return {
         "format": dataset.format,
         "classes": list(dataset.classes),

@@ -178,11 +178,13 @@ def _objects(text: str, names: dict[int, str]) -> list[Object]:
             and (len(values) in (4, 5) or (len(values) > 5 and len(values) % 2 == 0))
         ):
             raise ValueError(
-                f"line {number} is not `CLASS X Y WIDTH HEIGHT` or `CLASS X1 Y1 X2 Y2 ...`, with spaces and decimal points: {line[:60]!r}"
+                f"line {number} is not `CLASS X Y WIDTH HEIGHT` or `CLASS X1 Y1 X2 Y2 ...`, "
+                f"with spaces and decimal points: {line[:60]!r}"
             )
         if label < 0 or (names and label not in names):
             raise ValueError(
-                f"line {number} has class {label:g}, but the names go from {min(names, default=0)} to {max(names, default=0)}"
+                f"line {number} has class {label:g}, "
+                f"but the names go from {min(names, default=0)} to {max(names, default=0)}"
             )
         if max(values) > _FRACTION_LIMIT:
             raise ValueError(

@@ -50,7 +50,10 @@ def _firsts(values: np.ndarray) -> np.ndarray:
 
 
 def match_voc(detections: Detections, truth: Boxes) -> Matches:
-    """Each detection goes for the true box that it overlaps most. Of those that want one box, the best scored gets it."""
+    """Each detection goes for the true box that it overlaps most.
+
+    Of those that want one box, the best scored gets it.
+    """
     detection, true, _ = close_pairs(detections, truth)
     best = _firsts(detection)
     detection, true = detection[best], true[best]

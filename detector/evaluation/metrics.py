@@ -11,7 +11,8 @@ from detector.evaluation.detections import Detections
 from detector.evaluation.matching import Matches, match_in_turn, match_voc
 
 TOP = 10
-# With their rounding errors, as in the scripts behind published figures: a recall of exactly 0.3 falls short of 3 * 0.1.
+# With their rounding errors, as in the scripts behind published figures: a recall of exactly 0.3 falls short of 3 *
+# 0.1.
 _VOC07_RECALLS = np.arange(11) * 0.1
 CURVE_RECALLS = np.arange(101) / 100
 

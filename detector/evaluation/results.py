@@ -17,7 +17,10 @@ from detector.files import MAX_LARGE_FILE_BYTES, parse_file
 
 
 def read_devkit(path: Path, records: Records, split: str) -> tuple[Detections, Records]:
-    """One `comp4_det_test_CLASS.txt` or a folder of them. The records come back with any class that only the files name."""
+    """One `comp4_det_test_CLASS.txt` or a folder of them.
+
+    The records come back with any class that only the files name.
+    """
     files = (
         sorted(file for file in path.iterdir() if file.suffix.lower() == ".txt" and file.name[0] != ".")
         if path.is_dir()
@@ -103,7 +106,8 @@ def read_results(path: Path, records: Records, split: str, class_ids: dict[str, 
             image = by_name.get(loose(image_stem(named or str(row.image_id)))) if image is None else image
             if image is None:
                 raise ValueError(
-                    f"row {number}: image {named or row.image_id!r} is not in the {split} split; check --split and --data"
+                    f"row {number}: image {named or row.image_id!r} is not in the {split} split; "
+                    "check --split and --data"
                 )
             if name is None:
                 raise ValueError(f"row {number}: the data has no category with id {row.category_id}")

@@ -19,7 +19,10 @@ def default_split(dataset: Dataset) -> str:
 
 
 def run_records(run: RunFolder, source: Source, split: str | None, cache: Path) -> tuple[str, Records]:
-    """The split's name and records. On the run's own data, `val` is what the run validated on, never what it trained on."""
+    """The split's name and records.
+
+    On the run's own data, `val` is what the run validated on, never what it trained on.
+    """
     trained = run.settings() if run.config.is_file() else None
     if not source.data:
         if trained is None:

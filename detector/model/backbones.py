@@ -3,15 +3,16 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
-from timm.models import FeatureListNet, VisionTransformer
+from timm.models import FeatureListNet, PretrainedCfg, VisionTransformer
 from torch import Tensor, nn
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
 from detector.errors import UserError
-from detector.model.weights import SSDLITE, timm_name
+from detector.model.weights import SSDLITE, TIMM_NAMES, timm_name
 
 
 class Backbone(nn.Module):
@@ -24,6 +25,7 @@ class Backbone(nn.Module):
     channels: list[int]  # of the head's maps
     strides: list[int]
     multiple: int  # of the input's sides
+    is_fixed = False  # it takes only squares of the size that it was built for
     mean: Tensor
     std: Tensor
 
@@ -105,10 +107,10 @@ class _Block(nn.Module):
         return maps if self.last else [*maps, tokens[:, : -height * width].mT[..., None], patches.permute(0, 3, 1, 2)]
 
 
-def build_backbone(name: str, maps: int | None, weights: Path | None) -> Backbone:
+def build_backbone(name: str, maps: int | None, weights: Path | None, size: int = 224) -> Backbone:
     """The backbone that gives its last `maps` feature maps, or its usual number. Without `weights` it is untrained."""
     try:
-        backbone = _ssdlite(maps, weights) if name == SSDLITE else _from_timm(name, maps, weights)
+        backbone = _ssdlite(maps, weights) if name == SSDLITE else _from_timm(name, maps or 0, weights, size)
     except UserError:
         raise
     except Exception as error:  # an unpickler fed a wrong file can raise anything
@@ -121,25 +123,30 @@ def build_backbone(name: str, maps: int | None, weights: Path | None) -> Backbon
     return backbone.eval().to(memory_format=torch.channels_last)
 
 
-def _from_timm(name: str, maps: int | None, weights: Path | None) -> Backbone:
-    def create(**options: object) -> nn.Module:
-        overlay = {"file": str(weights), "custom_load": False} if weights else None
-        return timm.create_model(timm_name(name), pretrained=bool(weights), pretrained_cfg_overlay=overlay, **options)  # type: ignore[arg-type]
+def _from_timm(name: str, maps: int, weights: Path | None, size: int) -> Backbone:
+    def create(file: Path | None, **options: Any) -> Any:
+        overlay = {"file": str(file), "custom_load": False} if file else None
+        return timm.create_model(timm_name(name), pretrained=bool(file), pretrained_cfg_overlay=overlay, **options)
 
-    try:
-        with torch.device("meta"):
-            outline = timm.create_model(timm_name(name))
-            is_transformer = type(outline) is VisionTransformer
-            if not is_transformer:
-                timm.create_model(timm_name(name), features_only=True)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise UserError(f"--backbone {name} cannot serve: timm gives no feature maps for it ({error}).") from None
-    config = outline.pretrained_cfg
-    backbone = Backbone(config["mean"], config["std"], config["crop_pct"])  # type: ignore[index, arg-type]
-    if is_transformer:
-        _add_blocks(backbone, create(num_classes=0, dynamic_img_size=True), maps or 2)  # type: ignore[arg-type]
-    else:
-        _add_stages(backbone, create(features_only=True), maps or 3)
+    config = timm.get_pretrained_cfg(timm_name(name)) or PretrainedCfg()
+    backbone = Backbone(config.mean, config.std, config.crop_pct)
+    if timm.is_model_in_modules(timm_name(name), ("vision_transformer", "deit")):
+        _add_blocks(backbone, create(weights, num_classes=0, dynamic_img_size=True), maps or 2)
+        return backbone
+    options: dict[str, Any] = {"features_only": True}
+    backbone.is_fixed = config.fixed_input_size
+    if name not in TIMM_NAMES:
+        try:
+            multiple = max(create(None, **options).feature_info.reduction())
+            side = max(1, round(size / multiple)) * multiple
+            options |= {"img_size": side} if backbone.is_fixed else {}
+            with torch.no_grad():
+                create(None, **options).eval()(torch.zeros(1, 3, side, side))
+        except (RuntimeError, AssertionError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"--backbone {name} cannot serve: timm gives no feature maps for it at {size} px ({error})."
+            ) from None
+    _add_stages(backbone, create(weights, **options), maps or 3)
     return backbone
 
 

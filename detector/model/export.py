@@ -50,9 +50,12 @@ def _framing_graph(framing: Framing) -> str:
     if framing.fit == "center":
         window = "shorter = ReduceMin(size) share = Mul(shorter, crop) side = Round(share) sides = Expand(side, pair)"
     return f"""{_HEADER}
-    framing (uint8[height, width, 3] image) => (uint8[1, 3, rows, columns] pixels, float[4] scale, float[4] origin, float[4] limit)
-    <int64[{len(steps)}, 2] shapes = {{{shapes}}}, double step = {{{np.log(ASPECT_STEP)}}}, double most = {{{MOST_ASPECT_STEPS}.0}},
-     double crop = {{{framing.crop_share}}}, double halve = {{0.5}}, float half = {{0.5}}, int64[1] pair = {{2}}, int64[1] first = {{0}},
+    framing (uint8[height, width, 3] image) => (uint8[1, 3, rows, columns] pixels, float[4] scale, float[4] origin,
+    float[4] limit)
+    <int64[{len(steps)}, 2] shapes = {{{shapes}}}, double step = {{{np.log(ASPECT_STEP)}}},
+    double most = {{{MOST_ASPECT_STEPS}.0}},
+     double crop = {{{framing.crop_share}}}, double halve = {{0.5}}, float half = {{0.5}}, int64[1] pair = {{2}},
+     int64[1] first = {{0}},
      int64[1] second = {{1}}, int64[4] xyxy = {{1, 0, 1, 0}}, int64 zero = {{0}}, int64 one = {{1}}> {{
         whole_size = Shape<end = 2>(image) size = Cast<to = 11>(whole_size)
         h = Gather(size, zero) w = Gather(size, one) aspect = Div(w, h) log_aspect = Log(aspect)
@@ -82,22 +85,27 @@ def _ending_graph(model: Model) -> str:
     choose = """
         numbers = Range(zero, classes, one) column = Unsqueeze(numbers, second) is_class = Equal(column, raw_labels)
         low = Slice(raw_boxes, first, pair, second) high = Slice(raw_boxes, pair, four, second) sides = Sub(high, low)
-        narrow = ReduceMin<keepdims = 0>(sides, second) has_area = Greater(narrow, nothing) counts = And(is_class, has_area)
-        table = Where(counts, raw_scores, nothing) tables = Unsqueeze(table, first) one_image = Unsqueeze(raw_boxes, first)
+        narrow = ReduceMin<keepdims = 0>(sides, second) has_area = Greater(narrow, nothing)
+        counts = And(is_class, has_area)
+        table = Where(counts, raw_scores, nothing) tables = Unsqueeze(table, first)
+        one_image = Unsqueeze(raw_boxes, first)
         triples = NonMaxSuppression(one_image, tables, most, iou, least) kept = Gather<axis = 1>(triples, two)
         kept_scores = Gather(raw_scores, kept) found = Shape(kept) count = Min(found, most)
         best, order = TopK(kept_scores, count) rows = Gather(kept, order)"""
     if model.task.one_each:
         choose = "count = Size(raw_scores) rows = Range(zero, count, one)"
     return f"""{_HEADER}
-    ending (float[k, 4] raw_boxes, float[k] raw_scores, int64[k] raw_labels, float[4] box_scale, float[4] box_origin, float[4] box_limit)
+    ending (float[k, 4] raw_boxes, float[k] raw_scores, int64[k] raw_labels, float[4] box_scale, float[4] box_origin,
+    float[4] box_limit)
     => (float[n, 4] boxes, float[n] scores, int64[n] labels)
-    <int64 zero = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64 classes = {{{classes}}}, int64[1] first = {{0}}, int64[1] second = {{1}},
+    <int64 zero = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64 classes = {{{classes}}}, int64[1] first = {{0}},
+    int64[1] second = {{1}},
      int64[1] pair = {{2}}, int64[1] four = {{4}}, int64[1] most = {{{most}}}, float nothing = {{0.0}},
      float[1] iou = {{{NMS_IOU}}}, float[1] least = {{{LEAST_SCORE}}}> {{
         {choose}
         scores = Gather(raw_scores, rows) labels = Gather(raw_labels, rows) chosen = Gather(raw_boxes, rows)
-        scaled = Mul(chosen, box_scale) moved = Add(scaled, box_origin) inside = Min(moved, box_limit) boxes = Max(inside, nothing)
+        scaled = Mul(chosen, box_scale) moved = Add(scaled, box_origin) inside = Min(moved, box_limit)
+        boxes = Max(inside, nothing)
     }}"""
 
 

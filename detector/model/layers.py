@@ -29,7 +29,8 @@ class Maps:
 class ChannelScale(nn.Module):
     """Brings each channel to zero mean and unit variance, by figures measured once before training.
 
-    A head learns much faster from such features, and unlike batch normalisation this is the same on any number of ranks.
+    A head learns much faster from such features, and unlike batch normalisation this is the same on any number of
+    ranks.
     """
 
     gain: Tensor

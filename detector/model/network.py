@@ -4,14 +4,12 @@ import dataclasses
 import hashlib
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from detector.data.samples import Batch
@@ -19,21 +17,12 @@ from detector.data.views import Framing
 from detector.errors import UserError
 from detector.files import write_file
 from detector.model.backbones import build_backbone
+from detector.model.blueprint import Blueprint, not_a_model
 from detector.model.layers import Answer, ChannelScale, Maps
-from detector.run import FORMAT_VERSION, check_format, model_file
-from detector.settings import Learning, check, number
+from detector.run import model_file
+from detector.settings import number
 from detector.tasks import task_class
 from detector.tasks.base import Output
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that it takes to build a model again, but for its weights."""
-
-    settings: Learning
-    classes: tuple[str, ...]
-    class_ids: dict[str, int] = field(default_factory=dict)
-    min_score: float = 0.5  # the threshold that was best on validation data
 
 
 class Model(nn.Module):
@@ -43,11 +32,10 @@ class Model(nn.Module):
         kind = task_class(settings.task)
         intake = kind.intake(settings)
         maps = settings.feature_maps if isinstance(settings.feature_maps, int) else intake.maps
-        self.backbone = build_backbone(settings.backbone, maps, backbone_weights)
+        self.backbone = build_backbone(settings.backbone, maps, backbone_weights, number(settings.image_size))
         self.pooled = intake.pooled
-        self.framing = Framing(
-            intake.fit, number(settings.image_size), self.backbone.multiple, self.backbone.crop_share
-        )
+        fit = "square" if intake.fit == "whole" and self.backbone.is_fixed else intake.fit
+        self.framing = Framing(fit, number(settings.image_size), self.backbone.multiple, self.backbone.crop_share)
         self.depth = len(self.backbone.stages)
         unfrozen = {"none": 0, "all": self.depth}.get(str(settings.unfreeze), settings.unfreeze)
         self.cut = self.depth - number(unfrozen)  # the stages before it are frozen
@@ -89,31 +77,33 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def calibrate(self, batches: Iterable[Batch]) -> None:
+        if any(each.any() for name, each in self.scales.named_buffers() if name.endswith("shift")):
+            return  # inherited, with a head that is used to them
         moments = [[ChannelScale.moments(each) for each in self._maps(batch, torch.float32)] for batch in batches]
         for scale, column in zip(self.scales, zip(*moments, strict=True), strict=True):
             assert isinstance(scale, ChannelScale)
             scale.fit(torch.stack(column).sum(0))
 
     def inherit(self, earlier: "Model") -> None:
-        """Take an earlier model's backbone, and all of its head that fits. Layers with a row for each class start anew
-        unless the classes are the same."""
+        """Take an earlier model's backbone, and all of its head that fits. With other classes, answers start anew."""
         try:
             self.backbone.load_state_dict(earlier.backbone.state_dict())
         except RuntimeError:
-            was = earlier.blueprint.settings.backbone
+            was = earlier.blueprint.settings
             raise UserError(
-                f"--init: that model's backbone is {was}, and this run's is another. Pass --backbone {was}."
+                f"--init: that model's backbone is {was.backbone} at {was.image_size} px, and does not fit this run's."
             ) from None
-        last_layers = tuple(f"task.{name}." for name, module in self.task.named_modules() if isinstance(module, Answer))
-        own = self.state_dict()
-        fitting = {
-            name: each
-            for name, each in earlier.state_dict().items()
-            if name in own
-            and own[name].shape == each.shape
-            and (self.classes == earlier.classes or not name.startswith(last_layers))
+        if (self.maps.channels, self.pooled) != (earlier.maps.channels, earlier.pooled):
+            return
+        self.scales.load_state_dict(earlier.scales.state_dict())
+        answers = tuple(f"{name}." for name, module in self.task.named_modules() if isinstance(module, Answer))
+        own, anew = self.task.state_dict(), answers if self.classes != earlier.classes else ()
+        theirs = {
+            name: each for name, each in earlier.task.state_dict().items() if name in own and not name.startswith(anew)
         }
-        self.load_state_dict(fitting, strict=False)
+        self.task.load_state_dict(
+            {name: each for name, each in theirs.items() if each.shape == own[name].shape}, strict=False
+        )
 
     def trained_state(self) -> dict[str, Tensor]:
         """All that differs from the pretrained backbone."""
@@ -122,29 +112,20 @@ class Model(nn.Module):
         return {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}
 
     def save(self, path: Path, min_score: float) -> None:
-        blueprint = msgspec.json.encode(dataclasses.replace(self.blueprint, min_score=min_score)).decode()
         tensors = {name: each.cpu().contiguous() for name, each in self.state_dict().items()}
-        # One key: safetensors writes several in no fixed order, and equal models should be equal files.
         write_file(
-            path, safetensors.torch.save(tensors, {"detector": f'{{"format_version":{FORMAT_VERSION},{blueprint[1:]}'})
+            path, safetensors.torch.save(tensors, dataclasses.replace(self.blueprint, min_score=min_score).metadata())
         )
 
     @classmethod
     def load(cls, run: str | Path) -> "Model":
         """From a run folder or its model file. Needs nothing else, and no network."""
         path = model_file(run)
+        model = cls(Blueprint.read(path))
         try:
-            with safe_open(path, "pt") as file:
-                description = msgspec.json.decode((file.metadata() or {})["detector"], type=dict)
-            check_format(description.get("format_version"), path)
-            blueprint = msgspec.convert(description, Blueprint)
-            check(blueprint.settings)
-            model = cls(blueprint)
             model.load_state_dict(safetensors.torch.load_file(path))
-        except (SafetensorError, KeyError, msgspec.MsgspecError, RuntimeError) as error:
-            raise UserError(
-                f"{path} is damaged or not a model that `detector train` wrote ({str(error)[:200]})."
-            ) from None
+        except (SafetensorError, RuntimeError) as error:
+            raise not_a_model(path, error) from None
         return model.eval()
 
 
@@ -202,7 +183,10 @@ class FrozenPart:
         )
 
     def as_stored(self, pixels: Tensor) -> list[Tensor]:
-        """The same as the store keeps it. Batches are padded to one size, so no image's result depends on its company."""
+        """The same as the store keeps it.
+
+        Batches are padded to one size, so no image's result depends on its company.
+        """
         spare = -len(pixels) % self.batch_size
         padded = torch.cat([pixels, pixels[:1].expand(spare, -1, -1, -1)]) if spare else pixels
         return [each[: len(pixels)].to(self.stored_dtype) for each in self.exact(padded)]

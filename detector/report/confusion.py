@@ -1,4 +1,7 @@
-"""A labelled confusion matrix. Drawn with Pillow, because a run draws two each epoch and matplotlib would take seconds."""
+"""A labelled confusion matrix.
+
+Drawn with Pillow, because a run draws two each epoch and matplotlib would take seconds.
+"""
 
 from collections.abc import Sequence
 
@@ -43,7 +46,7 @@ def draw_confusion(counts: np.ndarray, classes: Sequence[str], title: str) -> Im
     draw.rectangle((left, top, left + side, top + side), outline="gray")
     for row, column in np.argwhere(counts > 0) if cell >= 32 else ():
         centre = (left + (column + 0.5) * cell, top + (row + 0.5) * cell)
-        ink = "white" if shares[row, column] > 0.35 else "black"
+        ink = "white" if shares[row, column] > 0.4 else "black"
         draw.text(centre, _brief(int(counts[row, column])), ink, font(10 if cell == 32 else 13), anchor="mm")
     return picture
 

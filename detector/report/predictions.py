@@ -86,7 +86,8 @@ class PredictionFolder(ExitStack):
             ):
                 for path in self.folder.glob(name):
                     raise UserError(
-                        f"--out: {path} is not from `detector predict`, and could be overwritten. Choose another folder."
+                        f"--out: {path} is not from `detector predict`, and could be overwritten. "
+                        "Choose another folder."
                     )
             write_file(self.folder / _MARKER, "")
 

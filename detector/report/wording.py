@@ -3,11 +3,17 @@
 METRICS = {
     "voc07_map": (
         "mAP (VOC 2007)",
-        "For each class, how well correct answers outrank wrong ones and how many objects are found, measured at 11 points; then the mean over classes. 1 is perfect.",
+        (
+            "For each class, how well correct answers outrank wrong ones and how many objects are found, "
+            "measured at 11 points; then the mean over classes. 1 is perfect."
+        ),
     ),
     "voc_map": (
         "mAP (all points)",
-        "The same from the whole precision-recall curve. A box is correct if it has the right class and an IoU of at least 0.5 with a true box.",
+        (
+            "The same from the whole precision-recall curve. "
+            "A box is correct if it has the right class and an IoU of at least 0.5 with a true box."
+        ),
     ),
     "coco_ap": (
         "COCO AP",
@@ -41,11 +47,17 @@ METRICS = {
     "iou_at_least_half": ("Well placed", "The share of present objects whose box has an IoU of at least 0.5."),
     "map": (
         "mAP",
-        "For each class, how well images that show it outrank those that do not; then the mean over classes. 1 is perfect.",
+        (
+            "For each class, how well images that show it outrank those that do not; then the mean over classes. "
+            "1 is perfect."
+        ),
     ),
     "precision_at_k": (
         "Precision@k",
-        "The share of an image's k likeliest classes that are really there. Images with fewer than k classes keep it below 1.",
+        (
+            "The share of an image's k likeliest classes that are really there. "
+            "Images with fewer than k classes keep it below 1."
+        ),
     ),
     "recall_at_k": ("Recall@k", "The share of an image's true classes that are among its k likeliest."),
     "f1": ("F1", "The balance of precision and recall at the score threshold."),

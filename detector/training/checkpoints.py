@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from detector.errors import UserError
-from detector.files import PARTIAL_SUFFIX, write_file
+from detector.files import write_file
 from detector.run import FORMAT_VERSION, check_format
 
 _KEPT = 2
@@ -26,8 +26,6 @@ def save_checkpoint(folder: Path, state: dict[str, Any], step: int, epochs_done:
 
 def load_newest(folder: Path, say: Callable[[str], None]) -> dict[str, Any] | None:
     """The newest checkpoint that is whole. Damaged ones are set aside, not deleted."""
-    for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
-        partial.unlink()
     paths = sorted(folder.glob("step-*.pt"), reverse=True)
     for index, path in enumerate(paths):
         if (state := _read(path)) is None:

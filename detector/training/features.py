@@ -111,7 +111,8 @@ def _missing_shards(
         free = shutil.disk_usage(store.folder).free
         if size + _SPARE_BYTES > free:
             raise UserError(
-                f"The features need {byte_size(size)} and {store.folder} has {byte_size(free)} free. Name a larger disk "
+                f"The features need {byte_size(size)} and {store.folder} has {byte_size(free)} free. "
+                "Name a larger disk "
                 "with --cache, make room with `detector cache prune`, lower --image-size, or stream with --cache none."
             )
         session.say(

@@ -100,7 +100,10 @@ def why_no_cuda(index: int) -> str | None:
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.init()
     except RuntimeError as error:
-        return f"there is no NVIDIA driver here, or it is too old for CUDA {torch.version.cuda} ({str(error).split('. ')[0]})"
+        return (
+            "there is no NVIDIA driver here, "
+            f"or it is too old for CUDA {torch.version.cuda} ({str(error).split('. ')[0]})"
+        )
     if index >= torch.cuda.device_count():
         return f"rank {index} of this machine needs its own, and there are {torch.cuda.device_count()}; lower --procs"
     try:

@@ -127,7 +127,8 @@ class Journal:
         self._write_history(progress)
         self.session.say(
             f"Epoch {epoch}/{self.settings.epochs}: loss {figures['train_loss']['total']:.3f}, "
-            f"validation loss {figures['val_loss']['total']:.3f}, {model.task.headline} {score:.3f}{' (best)' * is_best}, "
+            f"validation loss {figures['val_loss']['total']:.3f}, "
+            f"{model.task.headline} {score:.3f}{' (best)' * is_best}, "
             f"{duration(progress.seconds)}"
         )
 

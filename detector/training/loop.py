@@ -62,7 +62,8 @@ class Trainer:
         """Train to the last epoch, from wherever `progress` stands. Raises Stopped, once saved, if asked to stop."""
         progress, session = self.progress, self.session
         if session.world.size > 1:
-            # DDP regroups its gradients after its first step. Get that over with, so a resumed run adds in the same order.
+            # DDP regroups its gradients after its first step. Get that over with, so a resumed run adds in the same
+            # order.
             self._backward(self._share(0)(np.zeros(0, int)), np.zeros(1, int))
         with session.progress("Training", self.learner.total_steps, progress.step) as advance:
             while True:
@@ -145,7 +146,8 @@ class Trainer:
 
     def _diverged(self) -> TrainingError:
         return TrainingError(
-            f"The loss became NaN or infinite by step {self.progress.step}. The last good checkpoint and model are kept. "
+            f"The loss became NaN or infinite by step {self.progress.step}. "
+            "The last good checkpoint and model are kept. "
             f"Start a new run with a lower --lr (it was {self.settings.lr:g})"
             + (", or resume with --precision fp32." if self.session.hardware.head_dtype == torch.float16 else ".")
         )

@@ -47,7 +47,9 @@ def totals_of(samples: Samples, images: np.ndarray) -> Totals:
 
 
 def at_the_cut(batch: Batch, frozen: FrozenPart) -> Batch:
-    """The batch on the device, its inputs as the trainable part takes them: streamed pixels become what a store would hold."""
+    """The batch on the device, its inputs as the trainable part takes them: streamed pixels become what a store would
+    hold.
+    """
     batch = batch.to(frozen.device)
     if not frozen.model.cut or batch.inputs[0].dtype != torch.uint8:
         return batch

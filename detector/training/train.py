@@ -9,9 +9,10 @@ import torch
 
 from detector.data.samples import Samples
 from detector.errors import Stopped, TrainingError, UserError
-from detector.files import write_json
+from detector.files import remove_partials, write_json
 from detector.lease import Lease
-from detector.model.network import Blueprint, FrozenPart, Model
+from detector.model.blueprint import Blueprint
+from detector.model.network import FrozenPart, Model
 from detector.plan import Plan, make_plan
 from detector.report.review import Review
 from detector.run import RunFolder
@@ -70,6 +71,8 @@ def _take(run: RunFolder, plan: Plan, session: Session) -> Lease | None:
         session.callback(leases[0].close)
         run.check_usable(plan.settings, plan.annotations_digest)  # another run may have come and gone meanwhile
         if run.status().state != "finished":
+            remove_partials(run.path)
+            remove_partials(run.checkpoints)
             run.write_config(plan.settings, plan.annotations_digest)
             session.publish, session.log = publish, run.log
             publish(state="running", message="", phase="starting", job=session.seat.job)
@@ -90,12 +93,13 @@ def _train(run: RunFolder, plan: Plan, model: Model, session: Session, journal: 
     if saved:
         if saved["inputs"] != journal.inputs:
             raise UserError(
-                f"An image or the backbone's weights changed since {run.path} began. Restore it, or choose another --out."
+                f"An image or the backbone's weights changed since {run.path} began. Restore it, "
+                "or choose another --out."
             )
         trainer.learner.load_state_dict(saved["learner"])
         trainer.progress = Progress(**saved["progress"])
         session.say(f"Resuming at step {trainer.progress.step} of {trainer.learner.total_steps}")
-    elif not settings.init:
+    else:
         trainer.calibrate()
     journal.open(trainer.progress, saved["events"] if saved else {})
     session.publish(step=trainer.progress.step, total_steps=trainer.learner.total_steps)
@@ -162,7 +166,8 @@ def _explained(error: Exception, plan: Plan) -> Exception:
         text in str(error) for text in ("can't allocate memory", "out of memory")
     ):
         return TrainingError(
-            f"Out of memory. {kept} Resume with --accumulate {2 * plan.settings.accumulate}, which keeps the batch and the result."
+            f"Out of memory. {kept} Resume with --accumulate {2 * plan.settings.accumulate}, "
+            "which keeps the batch and the result."
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return TrainingError(

@@ -10,7 +10,8 @@ from functools import partial
 
 from detector.errors import Stopped, TrainingError, UserError
 from detector.lease import Lease
-from detector.model.network import Blueprint, Model
+from detector.model.blueprint import Blueprint
+from detector.model.network import Model
 from detector.plan import make_plan
 from detector.run import RunFolder
 from detector.settings import Learning, Settings, cache_folder, number, part

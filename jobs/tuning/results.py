@@ -35,9 +35,8 @@ def live_table(ledger: Ledger) -> Iterator[Callable[[Trial], None]]:
 
         def line(trial: Trial) -> None:
             values = " ".join(f"{name}={value}" for name, value in trial.values.items())
-            say(
-                f"Trial {trial.number} ({values}): {trial.state}, epoch {len(trial.scores)}, score {cell(trial.score)} {trial.message}".strip()
-            )
+            score = f", score {cell(trial.score)} after {len(trial.scores)} epochs" if trial.scores else ""
+            say(f"Trial {trial.number} ({values}): {trial.state}{score}. {trial.message}".strip())
 
         yield line
         return

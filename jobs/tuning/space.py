@@ -46,7 +46,10 @@ class Axis:
 @dataclass(frozen=True, kw_only=True)
 class Search:
     space: tuple[str, ...] = ()
-    """TOML files, or KEY=A,B (a grid), KEY=choice:A,B or KEY=LOW..HIGH (log-uniform). By default lr, unfreeze and hidden_layers."""
+    """TOML files, or KEY=A,B (a grid), KEY=choice:A,B or KEY=LOW..HIGH (log-uniform).
+
+    By default lr, unfreeze and hidden_layers.
+    """
     search: Literal["grid", "random", "optuna"] = "grid"
     """`grid` tries every combination of the grids and draws the rest; the others draw everything."""
     trials: int | None = None
@@ -75,7 +78,10 @@ class Search:
 
 
 def read_space(items: Sequence[str], in_recipe: Any, recipe: str, fixed: Sequence[str]) -> dict[str, Axis]:
-    """From the recipe's [space] and then --space. Settings given as flags, `fixed`, are left out of the default space."""
+    """From the recipe's [space] and then --space.
+
+    Settings given as flags, `fixed`, are left out of the default space.
+    """
     if not items and in_recipe is None:
         space = _axes(
             {name: values for name, values in DEFAULT_SPACE.items() if name not in fixed}, "the default space"

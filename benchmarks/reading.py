@@ -1,0 +1,78 @@
+"""How long annotations take to open, and whether loader workers' memory stays flat.
+
+python benchmarks/reading.py VOC2007_FOLDER
+"""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+from measure import measure
+from PIL import Image
+
+OPEN = """
+import sys, time, pathlib
+from detector.data.dataset import open_dataset
+from detector.settings import Source
+started = time.monotonic()
+splits = open_dataset(Source(data=(sys.argv[1],)), pathlib.Path()).splits
+seconds = time.monotonic() - started
+print(f"{seconds:.2f} s to open", {name: (len(each), len(each.objects)) for name, each in splits.items()})
+"""
+
+
+def write_coco(folder: Path, images: int, boxes: int) -> None:
+    (folder / "train").mkdir(parents=True)
+    for index in range(images):
+        if index % 50_000 == 0:  # a file can have only so many names
+            Image.new("RGB", (64, 48)).save(original := folder / "train" / f"{index:012}.jpg")
+        else:
+            os.link(original, folder / "train" / f"{index:012}.jpg")
+    rows = np.random.default_rng(0).integers((0, 1, 0, 0, 4, 4), (images, 81, 30, 20, 30, 20), (boxes, 6)).tolist()
+    content = {
+        "images": [
+            {"id": index, "file_name": f"{index:012}.jpg", "width": 64, "height": 48} for index in range(images)
+        ],
+        "annotations": [{"image_id": image, "category_id": label, "bbox": box} for image, label, *box in rows],
+        "categories": [{"id": label, "name": f"class {label}"} for label in range(1, 81)],
+    }
+    (folder / "train.json").write_text(json.dumps(content))
+
+
+def worker_memory(folder: Path) -> list[int]:
+    """The larger private memory of two workers, in MB, at five points of an epoch."""
+    from detector.data.dataset import open_dataset
+    from detector.data.loader import loading
+    from detector.data.sampler import epoch_batches
+    from detector.data.samples import Samples
+    from detector.data.views import Framing
+    from detector.settings import Source
+
+    records = open_dataset(Source(data=(str(folder),)), folder).splits["train"]
+    samples = Samples(records, Framing("whole", 32, 32), [""] * len(records))
+    batches, sizes = epoch_batches(samples.shapes, 64, 0, 0), []
+    with loading(samples.batch, batches, workers=2) as loaded:
+        for step, _ in enumerate(loaded):
+            if step % (len(batches) // 5) == 20:
+                sizes.append(max(child.memory_full_info().uss for child in psutil.Process().children()) >> 20)
+    return sizes
+
+
+def main(voc: str) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        small, large = Path(name, "small"), Path(name, "large")
+        print((result := measure(sys.executable, "-c", OPEN, voc)).output.strip(), "| process:", result, flush=True)
+        for folder, images in ((small, 12_000), (large, 120_000)):
+            write_coco(folder, images, images * 15 // 2)
+            print(
+                (result := measure(sys.executable, "-c", OPEN, folder)).output.strip(), "| process:", result, flush=True
+            )
+        print("workers' private memory through an epoch, MB:", worker_memory(large))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
