@@ -62,7 +62,7 @@ def settings_toml(settings: Any, **record: Any) -> str:
 
 
 def with_out(settings: Settings) -> Settings:
-    """With an absolute run folder: the given one, or a new name under runs/ that a command beside this one cannot draw."""
+    """With an absolute run folder: the given one, or a new one under runs/."""
     data = Path(settings.data[0]).name if settings.data else "run"
     out = settings.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{data}-{secrets.token_hex(2)}"
     return dataclasses.replace(settings, out=str(Path(out).expanduser().absolute()))
@@ -144,8 +144,8 @@ class RunFolder:
                 )
             return
         before = self.settings()
-        if self.status().state == "failed" and not self.model.exists() and not any(self.checkpoints.glob("*.pt")):
-            return  # it learned nothing, so the corrected command may have its folder
+        if self.came_to_nothing():
+            return
         differences = [
             f"{flag(name)} was {_shown(getattr(before, name))}, now {_shown(getattr(settings, name))}"
             for name in field_names(Learning)
@@ -159,6 +159,15 @@ class RunFolder:
                 f"{self.path} holds a run that learns something else: {'; '.join(differences)}. "
                 "Choose another --out; add --init RUN to start from this run's model."
             )
+
+    def came_to_nothing(self) -> bool:
+        """It failed, or its job never began, with nothing learned. The corrected command may then have its folder."""
+        learned = (
+            self.model.exists()
+            or any(self.checkpoints.glob("*.pt"))
+            or any(self.path.glob("trials/*/checkpoints/*.pt"))
+        )
+        return self.status().state in ("failed", "pending") and not learned
 
     def status(self) -> Status:
         with suppress(FileNotFoundError, msgspec.DecodeError):

@@ -69,8 +69,8 @@ def enqueue(
     """Hand a run over to a job. With `wait`, return only when the run is finished."""
     with closing(Lease(run.leases, job_is_alive=attempt_is_alive)):
         refuse_if_queued(run)
-        run.write_config(plan.settings, plan.annotations_digest)
         also_write()
+        run.write_config(plan.settings, plan.annotations_digest)
         run.set_status(state="pending", message="", phase="")
         job_id = submission.submit(task, PACKAGES)
     reserve(plan.settings, job_id)

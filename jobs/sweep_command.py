@@ -64,8 +64,11 @@ def sweep(ledger: Ledger, flags: ClusterFlags, as_slurm_job: bool) -> int:
             return 0
         ledger.base = on_cluster(ledger.base, submission)
     plan = make_plan(ledger.base, check_images=not as_slurm_job)
-    if run.sweep.exists():
+    if run.sweep.exists() and not run.came_to_nothing():
         ledger = Ledger.read(run).continued_by(ledger, run)
+    if run.status().state == "failed":  # the cause may have been put right, as with a full disk
+        for trial in ledger.trials:
+            trial.state = "pending" if trial.state == "failed" else trial.state
     from jobs.tuning.driver import check_models, drive
 
     check_models(ledger)
@@ -76,8 +79,8 @@ def sweep(ledger: Ledger, flags: ClusterFlags, as_slurm_job: bool) -> int:
         enqueue(run, plan, submission, partial(_task, run), flags.wait, partial(ledger.write, run))
     else:
         with closing(Lease(run.leases, current_attempt(), attempt_is_alive)) as lease, stop_on_signals() as should_stop:
-            run.write_config(plan.settings, plan.annotations_digest)
             ledger.write(run)
+            run.write_config(plan.settings, plan.annotations_digest)
             try:
                 drive(run, lease, current_attempt(), should_stop)
             except Stopped:

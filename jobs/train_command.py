@@ -42,11 +42,7 @@ def train(settings: Settings) -> int:
 
 def is_ready(run: RunFolder, plan: Plan, speak: bool = True, is_sweep: bool = False) -> bool:
     """Whether there is work to do in this folder. Refuses one that is another run's or another job's."""
-    if (
-        run.config.exists()
-        and run.sweep.exists() != is_sweep
-        and (run.model.exists() or run.status().state != "failed")
-    ):
+    if run.config.exists() and run.sweep.exists() != is_sweep:
         raise UserError(f"--out: {run.path} holds {'a single run' if is_sweep else 'a sweep'}. Choose another.")
     run.check_usable(plan.settings, plan.annotations_digest)
     refuse_if_queued(run)

@@ -83,10 +83,10 @@ def slurm(slurm_cluster, monkeypatch):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    """A real file system of 150 MB."""
+    """A real file system of 190 MB."""
     disk = tmp_path / "disk"
     disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=150m", "tmpfs", disk], capture_output=True).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=190m", "tmpfs", disk], capture_output=True).returncode:
         pytest.skip("needs root to mount a small disk")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)

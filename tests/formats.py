@@ -63,4 +63,5 @@ def voc_xml(*objects, size=(0, 0), filename="other.jpg"):
         f"<object><name>{name}</name><bndbox><xmin>{x0}</xmin><ymin>{y0}</ymin><xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
         for name, (x0, y0, x1, y1) in objects
     )
-    return f"<annotation>\n<filename>{filename}</filename><size><width>{size[0]}</width><height>{size[1]}</height></size>\n{boxes}</annotation>"
+    sides = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
+    return f"<annotation>\n<filename>{filename}</filename>{sides}\n{boxes}</annotation>"

@@ -86,7 +86,16 @@ def local_slurm(before=()):
             subprocess.run([*before, ROOT / "tests/tools/local-slurm", "down", folder], check=True)
 
 
-def until(condition, seconds=180):
+def profile_with_distinct_addresses():
+    """Both test nodes are 127.0.0.1, which would hide a hard-coded address. Under this profile a job sees two."""
+    hosts, profile = Path("hosts").absolute(), Path("distinct.toml")
+    hosts.write_text("127.0.0.1 localhost\n127.0.0.11 node1\n127.0.0.12 node2\n")
+    python = f"""unshare --mount sh -c 'mount --bind {hosts} /etc/hosts && exec "$@"' sh {sys.executable}"""
+    profile.write_text(f"python = {json.dumps(python)}")
+    return "--profile", profile
+
+
+def until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited too long"

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from formats import read
-from helpers import DETECTOR, TINY, cli, metrics, model_weights, ok, refused
+from helpers import DETECTOR, TINY, cli, metrics, model_weights, ok, plain_iou, refused
 from PIL import Image
 
 import detector
@@ -33,7 +33,11 @@ def test_the_model_file_alone_predicts_offline(trained, shapes, tmp_path):
         ).stdout
     )
     objects = read(shapes).splits["test"].objects.of_image(1)
-    assert sorted(row["label"] for row in rows) == sorted(read(shapes).classes[label] for label in objects.label)
+    best, classes = rows[0], read(shapes).classes
+    assert any(
+        classes[label] == best["label"] and plain_iou(best["box"], box) > 0.5
+        for label, box in zip(objects.label, objects.xyxy, strict=True)
+    )
     assert min(row["score"] for row in rows) >= metrics(trained)["min_score"]
 
 

@@ -7,7 +7,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, assert_identical, cli, event_steps, ok, refused, status, until, until_step
+from helpers import (
+    ROOT,
+    TINY,
+    assert_identical,
+    cli,
+    event_steps,
+    ok,
+    profile_with_distinct_addresses,
+    refused,
+    status,
+    until,
+    until_step,
+)
 
 from detector.run import RunFolder
 from slurm.commands import call, queued_state
@@ -36,7 +48,7 @@ def ending(run):
     "more", [("--epochs", 16), ("--epochs", 8, "--unfreeze", "all", "--workers", 2)], ids=["frozen", "unfrozen"]
 )
 def test_warning_requeue_and_preemption_leave_the_same_weights(slurm, shapes, more):
-    common = ("--data", shapes, *TINY, *more, "--nodes", 2)
+    common = ("--data", shapes, *TINY, *more, "--nodes", 2, *profile_with_distinct_addresses())
     submit(*common, "--wait", out="calm")
     job, step = submit(*common, out="rough"), 0
     blows = [
@@ -57,6 +69,7 @@ def test_warning_requeue_and_preemption_leave_the_same_weights(slurm, shapes, mo
     }  # fmt: skip
     assert_identical("calm", "rough")
     assert all(steps == sorted(set(steps)) for steps in event_steps("rough/tensorboard").values())
+    assert Path(f"rough/slurm/.{job}.0.address").read_text().startswith("127.0.0.11 ")
     assert ok("logs", "rough").out.count("Resuming at step") == 3
 
 
@@ -89,10 +102,12 @@ def test_two_jobs_on_one_node_share_a_cold_store(slurm, shapes, tmp_path):
     (tmp_path / "mine.toml").write_text(
         f'setup = ["echo set up"]\nscratch = "{tmp_path}"\nlocal_disk = "{tmp_path}/disk/$SLURM_JOB_ID"'
     )
-    common = ("--data", shapes, *TINY)
+    common = ("--data", shapes, *TINY, "--procs", 2)  # two ranks each, so that both jobs need a port
     for out in ("first", odd):
         submit(
             *common,
+            "--gpus",
+            0,
             "--cache",
             f"cold {odd}",
             "--profile",

@@ -19,6 +19,7 @@ from helpers import (
     metrics,
     model_weights,
     ok,
+    profile_with_distinct_addresses,
     refused,
     spawn,
     status,
@@ -157,7 +158,17 @@ def environment(offline):
 
 def test_a_requeued_sweep_on_two_nodes_ends_every_trial_once(offline, environment, shapes):
     inside = {"env": environment, "check": True, "capture_output": True, "text": True}
-    job = ("--partition", "gpu", "--nodes", 2, "--cpus", 1, "--no-early-stop", "--wait")
+    job = (
+        "--partition",
+        "gpu",
+        "--nodes",
+        2,
+        "--cpus",
+        1,
+        "--no-early-stop",
+        "--wait",
+        *profile_with_distinct_addresses(),
+    )
     process = spawn(
         "sweep",
         "--data",
@@ -174,6 +185,11 @@ def test_a_requeued_sweep_on_two_nodes_ends_every_trial_once(offline, environmen
         env=environment,
     )
     until(lambda: sum(trial.state == "running" and len(trial.scores) > 0 for trial in trials("run")) == 2)
+    commands = [each.info["cmdline"] for each in processes_in(offline) if "--block" in each.info["cmdline"]]
+    assert all({"--num-cpus=1", "--num-gpus=1"} <= set(command) for command in commands)
+    assert {word for command in commands for word in command if "node-ip" in word} == {
+        f"--node-ip-address=127.0.0.{last}" for last in (11, 12)
+    }
     job_id = subprocess.run([*offline, "squeue", "-h", "-o", "%A"], **inside).stdout.strip()
     subprocess.run([*offline, "scontrol", "requeue", job_id], **inside)
     finished(process)

@@ -1,15 +1,20 @@
 """Training on one machine."""
 
+import http.server
 import json
+import os
 import re
-import shutil
 import subprocess
 import sys
+import threading
+import time
 import tomllib
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from formats import read
 from helpers import (
     TINY,
     assert_identical,
@@ -24,7 +29,11 @@ from helpers import (
 )
 from PIL import Image
 
+from detector.data.loader import loading
+from detector.data.records import Records
 from detector.data.sampler import epoch_batches
+from detector.data.samples import Samples
+from detector.data.views import Framing
 from detector.model.backbones import Backbone
 
 
@@ -216,8 +225,46 @@ def test_absent_weights_fail_at_once_offline(shapes, tmp_path, monkeypatch):
 def test_loading_weights_runs_no_code(shapes, tmp_path):
     class Payload:
         def __reduce__(self):
-            return shutil.os.mkdir, (str(tmp_path / "ran"),)
+            return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save({"conv1.weight": Payload()}, "weights.pt")
     assert "more than tensors" in refused("train", "--data", shapes, *TINY, "--weights", "weights.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_processes_that_want_the_same_weights_download_them_once(tmp_path):
+    downloads = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200 if self.path.endswith("model.safetensors") else 404)
+            for header, value in (("X-Repo-Commit", "a" * 40), ("ETag", '"b"'), ("Content-Length", "7")):
+                self.send_header(header, value)
+            self.end_headers()
+
+        def do_GET(self):
+            downloads.append(self.path)
+            self.do_HEAD()
+            time.sleep(0.5)
+            self.wfile.write(b"weights")
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        code = "from detector.model.weights import *; assert find_weights('resnet18', None).read_text() == 'weights'"
+        processes = [subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(3)]
+        assert [process.wait() for process in processes] == [0, 0, 0]
+        server.shutdown()
+    assert sum(path.endswith("model.safetensors") for path in downloads) == 1
+
+
+def test_loader_workers_do_not_copy_the_records(shapes):
+    records = read(shapes).splits["train"]
+    records = Records.joined([records] * 2500)
+    samples = Samples(records, Framing("whole", 32, 32), [""] * len(records))
+    batches, private = np.array_split(np.random.default_rng(0).permutation(len(records))[:2400], 300), []
+    with loading(samples.batch, batches, workers=1) as loaded:
+        for step, _ in enumerate(loaded):
+            if step in (30, 290):
+                private.append(max(psutil.Process().children(), key=psutil.Process.create_time).memory_full_info().uss)
+    assert private[1] - private[0] < 5e6

@@ -57,6 +57,7 @@ class Reading:
     splits: dict[str, list[Annotation]] = field(default_factory=dict)
     class_ids: dict[str, int] = field(default_factory=dict)  # where the format declares its classes
     problems: list[Problem] = field(default_factory=list)
+    keeps_unused: bool = True  # declared classes that no object has
     _spellings: dict[str, str] = field(default_factory=dict)
 
     def add(self, split: str, annotations: list[Annotation], with_images: bool) -> None:
@@ -86,7 +87,7 @@ def class_labels(reading: Reading, annotations: Sequence[Annotation]) -> tuple[t
     """The classes in use, and the label of each spelling. Of several spellings the commonest names the class."""
     counts = Counter(item.name for annotation in annotations for item in annotation.objects)
     if reading.class_ids:
-        classes = tuple(name for name in reading.class_ids if name in counts)
+        classes = tuple(name for name in reading.class_ids if name in counts or reading.keeps_unused)
         return classes, {name: label for label, name in enumerate(classes)}
     usual: dict[str, str] = {}
     for name, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):

@@ -55,7 +55,7 @@ def recognises(layout: Layout) -> bool:
 
 
 def read(layout: Layout, with_images: bool) -> Reading:
-    reading = Reading()
+    reading = Reading(keeps_unused=False)  # exports list a parent category that nothing belongs to
     files = {path: split_in(stem(path)) or layout.split_of(path) for path in _files(layout)}
     for path, split in files.items():
         if split is None and any(files.values()):

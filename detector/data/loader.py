@@ -1,5 +1,6 @@
 """Loading ahead in worker processes that outlive the signals meant for their rank."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
@@ -43,6 +44,7 @@ def loading(
         num_workers=min(workers, len(jobs)),
         pin_memory=pin,
         generator=torch.Generator(),
+        multiprocessing_context="fork" if sys.platform == "linux" else None,  # no longer Python's default
     )
     with shielded_children():
         results = iter(loader)

@@ -29,7 +29,7 @@ def overlaps(boxes: np.ndarray, true: np.ndarray, crowd: np.ndarray | bool = Fal
 
 
 def close_pairs(detections: Detections, truth: Boxes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Detection, true box and IoU of all pairs of one image and class that overlap enough; each detection's best first."""
+    """Detection, true box and IoU of the pairs that could match; each detection's best first."""
     classes = max(detections.label.max(initial=0), truth.label.max(initial=0)) + 1
     true_groups, groups = truth.image * classes + truth.label, detections.image * classes + detections.label
     order = np.argsort(true_groups, kind="stable")

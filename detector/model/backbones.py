@@ -130,7 +130,7 @@ def _from_timm(name: str, maps: int, weights: Path | None, size: int) -> Backbon
 
     config = timm.get_pretrained_cfg(timm_name(name)) or PretrainedCfg()
     backbone = Backbone(config.mean, config.std, config.crop_pct)
-    if timm.is_model_in_modules(timm_name(name), ("vision_transformer", "deit")):
+    if timm.models.is_model_in_modules(timm_name(name), ("vision_transformer", "deit")):
         _add_blocks(backbone, create(weights, num_classes=0, dynamic_img_size=True), maps or 2)
         return backbone
     options: dict[str, Any] = {"features_only": True}

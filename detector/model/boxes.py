@@ -79,5 +79,5 @@ def distinct(boxes: Tensor, scores: Tensor, count: int, threshold: float) -> Ten
     scores, order = scores.topk(torch.sym_min(6 * count, scores.shape[1]), dim=1)
     best = take(boxes, order)
     repeats = pairwise_iou(best, best).triu(diagonal=1).amax(dim=1) > threshold
-    rank = torch.arange(order.shape[1], device=order.device) + order.shape[1] * repeats
+    rank = torch.arange(order.shape[1], device=order.device) + (1 << 30) * repeats.long()
     return order.gather(1, rank.topk(torch.sym_min(count, order.shape[1]), dim=1, largest=False).indices)

@@ -138,7 +138,7 @@ def export_onnx(model: Model, path: Path) -> None:
         onnx.parser.parse_model(_framing_graph(framing)),
         onnx.parser.parse_model(_ending_graph(model)),
     )
-    for part, prefix in ((before, "framing_"), (after, "ending_")):
+    for part, prefix in ((before, "framing_"), (core, "model_"), (after, "ending_")):
         part.ir_version = core.ir_version
         onnx.compose.add_prefix(part, prefix, rename_inputs=False, rename_outputs=False, inplace=True)
     graph = onnx.compose.merge_models(before, core, [("pixels", "view")])

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import threading
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class Model(nn.Module):
                 f"--unfreeze is {unfrozen}, but {settings.backbone} has {self.depth} stages. Use fewer, or `all`."
             )
         self.backbone.stages[: self.cut].requires_grad_(False)
+        self._has_depthwise = any(isinstance(each, nn.Conv2d) and each.groups > 1 for each in self.backbone.modules())
         self.scales = nn.ModuleList(ChannelScale(channels) for channels in self.backbone.channels)
         self.maps = Maps(self.backbone.channels, self.backbone.strides, self.framing.shape(1, 1)[0], self.pooled)
         with torch.random.fork_rng(devices=[]):
@@ -60,7 +62,7 @@ class Model(nn.Module):
     ) -> Output:
         """From a batch whose inputs are the frozen part's output, or pixels if nothing is frozen."""
         maps = [scale(each) for scale, each in zip(self.scales, self._maps(batch, backbone_dtype), strict=True)]
-        with torch.autocast(maps[0].device.type, head_dtype, enabled=head_dtype != torch.float32):
+        with _computing_in(head_dtype, batch):
             return self.task(maps, batch)
 
     def at_cut(self, pixels: list[Tensor], backbone: nn.Module | None = None) -> list[Tensor]:
@@ -71,7 +73,8 @@ class Model(nn.Module):
     def _maps(self, batch: Batch, dtype: torch.dtype) -> list[Tensor]:
         if self.cut == self.depth:
             return batch.inputs
-        with torch.autocast(batch.boxes.device.type, dtype, enabled=dtype != torch.float32):
+        # oneDNN's bf16 depthwise convolution can give garbage gradients on a map smaller than its kernel.
+        with _computing_in(torch.float32 if self._has_depthwise and batch.boxes.is_cpu else dtype, batch):
             maps = self.backbone([each.float() for each in batch.inputs], self.cut, self.depth)
         return _averaged(maps) if self.pooled else maps
 
@@ -127,6 +130,10 @@ class Model(nn.Module):
         except (SafetensorError, RuntimeError) as error:
             raise not_a_model(path, error) from None
         return model.eval()
+
+
+def _computing_in(dtype: torch.dtype, batch: Batch) -> AbstractContextManager:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(batch.boxes.device.type, dtype)
 
 
 def _averaged(maps: list[Tensor]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -122,6 +123,18 @@ def _missing_shards(
     return [shards[index] for index in np.random.default_rng().permutation(len(shards))]
 
 
+def _read(
+    splits: list[Samples], store: FeatureStore, shard: tuple[int, np.ndarray]
+) -> tuple[list[bytes], list[int], Tensor | None]:
+    """A shard's keys, each entry's number of views, and their pixels; no pixels if another job has written it."""
+    samples, entries = splits[shard[0]], shard[1]
+    keys = samples.keys[entries].tolist()
+    if store.shard_path(keys).exists():
+        return keys, [], None
+    pixels = [samples.pixels(entry) for entry in entries]
+    return keys, [len(each) for each in pixels], torch.cat(pixels)
+
+
 def _fill(
     shards: list[tuple[int, np.ndarray]],
     splits: list[Samples],
@@ -129,14 +142,6 @@ def _fill(
     frozen: FrozenPart,
     session: Session,
 ) -> None:
-    def read(shard: tuple[int, np.ndarray]) -> tuple[list[bytes], list[int], Tensor | None]:
-        samples, images = splits[shard[0]], shard[1]
-        keys = samples.keys[images].tolist()
-        if store.shard_path(keys).exists():
-            return keys, [], None
-        pixels = [samples.pixels(index) for index in images]
-        return keys, [len(each) for each in pixels], torch.cat(pixels)
-
     def compute(shard: tuple[list[bytes], list[int], Tensor | None]) -> None:
         keys, views, pixels = shard
         if pixels is None or store.shard_path(keys).exists():
@@ -152,7 +157,10 @@ def _fill(
     world, total = session.world, sum(len(images) for _, images in shards)
     with (
         loading(
-            read, shards[world.rank :: world.size], session.hardware.workers(), session.device.type == "cuda"
+            partial(_read, splits, store),
+            shards[world.rank :: world.size],
+            session.hardware.workers(),
+            session.device.type == "cuda",
         ) as loaded,
         side_by_side(compute, loaded, session.device) as computed,
         session.progress("Features", total) as advance,
@@ -177,8 +185,8 @@ def _staged(store: FeatureStore, splits: list[Samples], session: Session) -> Fea
         try:
             for shard in shards:
                 if not session.seat.should_stop():
-                    with replacing(local.folder / shard.name) as partial:
-                        shutil.copyfile(shard, partial)
+                    with replacing(local.folder / shard.name) as copy:
+                        shutil.copyfile(shard, copy)
         except OSError:
             failed = True
     session.stop_if_asked()

@@ -38,7 +38,7 @@ class Hardware:
         if isinstance(self.wanted_workers, int):
             return self.wanted_workers
         # On a CPU, workers only take cores from the model, unless they have real work to do.
-        spare = self.cpus - 1 if self.device.type == "cuda" else self.cpus // 8
+        spare = self.cpus - 1 if self.device.type == "cuda" else self.cpus // 8 * augmenting
         return min(max(spare, 2 * augmenting), 8)
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """A model with its optimiser and schedule: everything that one training step changes."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -55,7 +56,10 @@ class Learner:
         self.optimiser = make_optimiser(model, model.blueprint.settings, session.device)
         self.parameters = [each for group in self.optimiser.param_groups for each in group["params"]]
         self.scaler = torch.amp.GradScaler(session.device.type, enabled=self.hardware.head_dtype == torch.float16)
-        self.module: nn.Module = DistributedDataParallel(model, broadcast_buffers=False) if self.ranks > 1 else model
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is not in torch 2.6
+            self.module: nn.Module = (
+                DistributedDataParallel(model, broadcast_buffers=False) if self.ranks > 1 else model
+            )
 
     def backward(self, batches: list[Batch], totals: Totals, weight: float = 1.0) -> Tally:
         """Sum the gradients of these passes over all ranks. Returns this rank's losses and counts."""
