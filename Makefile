@@ -25,7 +25,7 @@ demo: install
 	$(BIN)/detector evaluate runs/demo
 
 test: .venv/installed-tools
-	$(BIN)/pytest $(PYTEST)
+	$(BIN)/pytest --numprocesses 2 $(PYTEST)
 
 lint: .venv/installed-tools
 	$(BIN)/ruff check .

@@ -24,8 +24,8 @@ from detector.data.proposals import selective_search
 from detector.evaluation.matching import overlaps
 from detector.settings import Source
 
-IMAGES = {"train": 240, "val": 40, "test": 100}
-POSITIVES, NEGATIVES, CANDIDATES = 12, 20, 100  # regions an image
+IMAGES = {"train": 200, "val": 30, "test": 80}
+POSITIVES, NEGATIVES, CANDIDATES = 10, 16, 100  # regions an image
 
 
 def entry(path: str, size: tuple[int, int], boxes: np.ndarray, labels: np.ndarray, is_test: bool) -> object:

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,7 @@ def submit(*arguments, out):
 
 def until_restarted(job, restarts):
     until(lambda: (now := queued_state(job)).restarts == restarts and now.state == "PENDING")
+    time.sleep(1.1)  # slurmd refuses a job that starts again within the second that it was stopped
     subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=False)  # it may have started already
 
 
@@ -146,10 +148,12 @@ def test_granted_gpus_are_never_passed_over_and_the_cause_outlives_slurms_memory
     result = cli("submit", *JOB, "--backbone", "resnet18", "--nodes", 2, "--wait", "--out", "run")
     assert "trial job" in result.out.splitlines()[0]
     assert result.code == 1
-    monkeypatch.setenv("PATH", str(tmp_path))  # no squeue, no sacct
-    assert status("run")["state"] == "failed"
-    assert "cannot use the GPU" in status("run")["message"]
-    assert "--device cpu" in status("run")["message"]
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path))  # no squeue, no sacct
+        after = status("run")
+    assert after["state"] == "failed"
+    assert "cannot use the GPU" in after["message"]
+    assert "--device cpu" in after["message"]
 
 
 def test_requeues_end_when_they_bring_no_progress(slurm, tmp_path):

@@ -50,7 +50,8 @@ def _framing_graph(framing: Framing) -> str:
     if framing.fit == "center":
         window = "shorter = ReduceMin(size) share = Mul(shorter, crop) side = Round(share) sides = Expand(side, pair)"
     return f"""{_HEADER}
-    framing (uint8[height, width, 3] image) => (uint8[1, 3, rows, columns] pixels, float[4] scale, float[4] origin,
+    framing (uint8[height, width, 3] image) => (uint8[1, 3, rows, columns] framed_image, float[4] scale,
+    float[4] origin,
     float[4] limit)
     <int64[{len(steps)}, 2] shapes = {{{shapes}}}, double step = {{{np.log(ASPECT_STEP)}}},
     double most = {{{MOST_ASPECT_STEPS}.0}},
@@ -71,7 +72,7 @@ def _framing_graph(framing: Framing) -> str:
         wide_up = Add(wide, half) wide_bytes = Floor(wide_up)
         two = Shape<end = 2>(values) full_shape = Concat<axis = 0>(two, shape)
         full = Resize<mode = "linear", antialias = 1, exclude_outside = 1>(wide_bytes, , , full_shape)
-        full_up = Add(full, half) pixels = Cast<to = 2>(full_up)
+        full_up = Add(full, half) framed_image = Cast<to = 2>(full_up)
         view_size = Cast<to = 11>(shape) ratio = Div(sides, view_size)
         scale4 = Gather(ratio, xyxy) scale = Cast<to = 1>(scale4)
         origin4 = Gather(start, xyxy) origin = Cast<to = 1>(origin4)
@@ -95,8 +96,8 @@ def _ending_graph(model: Model) -> str:
     if model.task.one_each:
         choose = "count = Size(raw_scores) rows = Range(zero, count, one)"
     return f"""{_HEADER}
-    ending (float[k, 4] raw_boxes, float[k] raw_scores, int64[k] raw_labels, float[4] box_scale, float[4] box_origin,
-    float[4] box_limit)
+    ending (float[k, 4] raw_boxes, float[k] raw_scores, int64[k] raw_labels, float[4] scale, float[4] origin,
+    float[4] limit)
     => (float[n, 4] boxes, float[n] scores, int64[n] labels)
     <int64 zero = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64 classes = {{{classes}}}, int64[1] first = {{0}},
     int64[1] second = {{1}},
@@ -104,9 +105,27 @@ def _ending_graph(model: Model) -> str:
      float[1] iou = {{{NMS_IOU}}}, float[1] least = {{{LEAST_SCORE}}}> {{
         {choose}
         scores = Gather(raw_scores, rows) labels = Gather(raw_labels, rows) chosen = Gather(raw_boxes, rows)
-        scaled = Mul(chosen, box_scale) moved = Add(scaled, box_origin) inside = Min(moved, box_limit)
+        scaled = Mul(chosen, scale) moved = Add(scaled, origin) inside = Min(moved, limit)
         boxes = Max(inside, nothing)
     }}"""
+
+
+def _chained(*parts: onnx.ModelProto) -> onnx.ModelProto:
+    """One graph, in which each part's inputs are earlier parts' outputs of the same name."""
+    nodes, weights = [], []
+    for index, part in enumerate(parts):
+        ports = {each.name for each in (*part.graph.input, *part.graph.output)} | {""}
+        for node in part.graph.node:
+            node.name = f"{index}/{len(nodes)}"
+            for names in (node.input, node.output):
+                names[:] = [name if name in ports else f"{index}/{name}" for name in names]
+            del node.metadata_props[:]  # stack traces, with this machine's paths
+            nodes.append(node)
+        for weight in part.graph.initializer:
+            weight.name = weight.name if weight.name in ports else f"{index}/{weight.name}"
+            weights.append(weight)
+    graph = onnx.helper.make_graph(nodes, "detector", parts[0].graph.input, parts[-1].graph.output, weights)
+    return onnx.helper.make_model(graph, ir_version=parts[0].ir_version, opset_imports=parts[0].opset_import)
 
 
 def export_onnx(model: Model, path: Path) -> None:
@@ -125,29 +144,16 @@ def export_onnx(model: Model, path: Path) -> None:
         program = torch.onnx.export(
             _Core(model).eval(),
             (example,),
-            input_names=["view"],
-            output_names=[f"core_{name}" for name in Candidates._fields],
+            input_names=["framed_image"],
+            output_names=[f"raw_{name}" for name in Candidates._fields],
             dynamic_shapes=(sides,) if framing.fit == "whole" else None,
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,
         )
     assert program
-    core, before, after = (
-        program.model_proto,
-        onnx.parser.parse_model(_framing_graph(framing)),
-        onnx.parser.parse_model(_ending_graph(model)),
-    )
-    for part, prefix in ((before, "framing_"), (core, "model_"), (after, "ending_")):
-        part.ir_version = core.ir_version
-        onnx.compose.add_prefix(part, prefix, rename_inputs=False, rename_outputs=False, inplace=True)
-    graph = onnx.compose.merge_models(before, core, [("pixels", "view")])
-    links = [(f"core_{name}", f"raw_{name}") for name in Candidates._fields] + [
-        (name, f"box_{name}") for name in ("scale", "origin", "limit")
-    ]
-    graph = onnx.compose.merge_models(graph, after, links)
-    for node in graph.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
+    before, after = (onnx.parser.parse_model(text) for text in (_framing_graph(framing), _ending_graph(model)))
+    graph = _chained(before, program.model_proto, after)
     onnx.helper.set_model_props(
         graph, {"classes": json.dumps(model.classes), "min_score": str(model.blueprint.min_score)}
     )
