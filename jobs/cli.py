@@ -47,6 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if command not in COMMANDS:
         return _fail(f"There is no command {command!r}. Choose one of: {', '.join(COMMANDS)}.", 2)
+    # Idle OpenMP threads spin for milliseconds by default, which slows everything severalfold where cores are shared.
+    # Read when torch loads; ranks and jobs inherit it.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     try:
         return importlib.import_module(f"jobs.{command}_command").main(rest)
     except (UserError, SlurmError) as error:
