@@ -23,6 +23,8 @@ install: .venv/installed
 demo: install
 	$(BIN)/detector train --data demo --backbone resnet18 --epochs 10 --out runs/demo
 	$(BIN)/detector evaluate runs/demo
+	@echo
+	@echo "Open runs/demo/report.html, or see the curves with: $(BIN)/tensorboard --logdir runs"
 
 test: .venv/installed-tools
 	$(BIN)/pytest --numprocesses 2 $(PYTEST)

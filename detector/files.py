@@ -14,6 +14,8 @@ from detector.errors import UserError
 MAX_SMALL_FILE_BYTES = 16 << 20
 MAX_LARGE_FILE_BYTES = 2 << 30  # for a file that describes a whole split
 PARTIAL_SUFFIX = ".partial"
+OUTPUT_MARKER = ".detector-output"  # in a folder that one of our commands made
+LEASE_FOLDER = ".lease"  # in every run folder
 
 T = TypeVar("T")
 
@@ -45,6 +47,12 @@ def remove_partials(folder: Path, older_than_seconds: float = 0) -> None:
 def write_file(path: Path, content: bytes | str) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def make_output_folder(folder: Path) -> None:
+    """Mark the folder as ours, unless it already holds the user's files."""
+    if not (folder.exists() and any(folder.iterdir())):
+        write_file(folder / OUTPUT_MARKER, "")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -15,7 +15,7 @@ import msgspec
 import tomli_w
 
 from detector.errors import UserError
-from detector.files import MAX_LARGE_FILE_BYTES, parse_file, write_file
+from detector.files import LEASE_FOLDER, MAX_LARGE_FILE_BYTES, parse_file, write_file
 from detector.settings import Compute, Learning, Settings, field_names, flag, updated
 
 FORMAT_VERSION = 1
@@ -86,7 +86,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.slurm = self.path / "slurm"
         self.log = self.path / "log.txt"
-        self.leases = self.path / ".lease"
+        self.leases = self.path / LEASE_FOLDER
         self._status = self.path / "status.json"
 
     @classmethod

@@ -50,6 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Idle OpenMP threads spin for milliseconds by default, which slows everything severalfold where cores are shared.
     # Read when torch loads; ranks and jobs inherit it.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # for the few operations that Apple's GPUs lack
     try:
         return importlib.import_module(f"jobs.{command}_command").main(rest)
     except (UserError, SlurmError) as error:

@@ -15,7 +15,7 @@ from detector.settings import Compute, cache_folder
 from detector.training.launch import Seat
 from slurm import commands
 from slurm.allocation import Allocation
-from slurm.errors import Failed, Paused
+from slurm.errors import Failed, NoSlurm, Paused
 from slurm.profiles import load_profile
 from slurm.request import Request
 
@@ -53,8 +53,6 @@ def prepare(folder: Path, name: str, flags: ClusterFlags, procs: int, instead: s
     """
     from slurm.submission import Submission
 
-    if not flags.dry_run and not commands.is_installed():
-        raise UserError(f"There is no Slurm on this machine (sbatch is not on the PATH). To run here, use `{instead}`.")
     if procs > 1 and flags.gpus and not options.get("one_task_a_node"):
         raise UserError("--procs counts ranks on this machine. A job has one for each GPU: use --gpus and --nodes.")
     request = Request(**{key: getattr(flags, key) for key in vars(Request())})
@@ -63,9 +61,12 @@ def prepare(folder: Path, name: str, flags: ClusterFlags, procs: int, instead: s
     # Compute nodes may be offline: fail at once instead of waiting for a download.
     environment = {"HF_HUB_OFFLINE": "1"}
     ask = not flags.dry_run
-    submission = Submission(
-        folder, name, request, load_profile(request.profile), environment, procs, ask_slurm=ask, **options
-    )
+    try:
+        submission = Submission(
+            folder, name, request, load_profile(request.profile), environment, procs, ask_slurm=ask, **options
+        )
+    except NoSlurm as error:
+        raise UserError(f"{error} To run here, use `{instead}`.") from None
     if ask:
         submission.check()
     return submission

@@ -9,7 +9,7 @@ import numpy as np
 
 from detector.data.dataset import Dataset, open_dataset
 from detector.data.survey import survey, with_validation
-from detector.files import write_file
+from detector.files import make_output_folder, write_file
 from detector.plan import chosen_classes, resolved
 from detector.progress import say
 from detector.settings import Learning, Settings, Source, cache_folder, part
@@ -61,6 +61,7 @@ def _draw(dataset: Dataset, flags: InspectFlags, broken: set[str]) -> dict[str, 
         return {}
     settings = resolved(Settings(**vars(part(Learning, flags))), records)
     views = GridViews(Model(Blueprint(part(Learning, settings), records.classes)), records)
+    make_output_folder(Path(str(flags.out)))
     for name, picture in (*overview_pictures(dataset, records), *views.pictures()):
         write_file(Path(str(flags.out), f"{name}.png"), png_bytes(picture))
     say(f"Pictures are in {shown(str(flags.out))}")

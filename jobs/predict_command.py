@@ -64,17 +64,10 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _image_paths(flags: PredictFlags) -> list[str]:
-    paths = []
-    # Pictures that an earlier call drew into a folder among the inputs are no input.
-    drawn = os.path.join(os.path.abspath(flags.out), "") if flags.out else None
+    paths: list[str] = []
     for name in flags.images:
         if os.path.isdir(name):
-            inside = drawn and not os.path.join(os.path.abspath(name), "").startswith(drawn)
-            paths += [
-                path
-                for path in walk_files(Path(name))
-                if is_image(path) and not (inside and os.path.abspath(path).startswith(str(drawn)))
-            ]
+            paths += filter(is_image, walk_files(Path(name)))
         elif os.path.exists(name):
             paths.append(name)
         else:

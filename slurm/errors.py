@@ -5,6 +5,10 @@ class SlurmError(Exception):
     """A request that cannot be submitted. The message names the cause and the fix."""
 
 
+class NoSlurm(SlurmError):
+    """There is no cluster to submit to."""
+
+
 class Paused(Exception):
     """Raised by a job's function on every rank, once it has saved after a stop was asked for."""
 

@@ -14,7 +14,7 @@ import submitit
 
 from slurm import commands
 from slurm.allocation import Allocation
-from slurm.errors import SlurmError
+from slurm.errors import NoSlurm, SlurmError
 from slurm.jobfolder import JobFolder, JobRecord
 from slurm.profiles import Profile
 from slurm.request import Request, sbatch_options
@@ -132,7 +132,10 @@ class Submission:
 
 
 def _partition_limit(wanted: str | None) -> str:
-    known = commands.partitions()
+    try:
+        known = commands.partitions()
+    except SlurmError as error:
+        raise NoSlurm(f"No Slurm cluster answers on this machine ({str(error).splitlines()[-1]}).") from None
     if not wanted or not set(wanted.split(",")) <= known.keys():
         cause = f"There is no partition {wanted!r}" if wanted else "--partition is missing"
         raise SlurmError(f"{cause}. This cluster has: {', '.join(known)}.")

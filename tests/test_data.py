@@ -234,7 +234,7 @@ def test_inspect_finds_repeats_and_draws(own_shapes):
     ).json()
     assert [Path(problem["file"]).name for problem in found["problems"]] in (["train0001.jpg"], ["test0002.jpg"])
     assert found["grid"]["objects"] > 0
-    assert {path.stem for path in Path("pictures").iterdir()} == {
+    assert {path.stem for path in Path("pictures").glob("*.png")} == {
         "samples",
         "classes",
         "box-sizes",
@@ -270,3 +270,13 @@ def test_voc_is_downloaded_once_and_checked(shapes, tmp_path, monkeypatch):
         server.shutdown()
     monkeypatch.setenv("DETECTOR_VOC_MIRROR", str(archive.parent))
     assert "circle" in ok("inspect", "--data", "voc2012", "--cache", "other").out
+
+
+def test_our_own_output_inside_a_data_folder_is_not_data(trained, shapes):
+    folder = write_yolo(read(shapes), "data")
+    (folder / "data.yaml").unlink()
+    (folder / "classes.txt").write_text("circle\nsquare\ntriangle\n")
+    before = contents(read(folder))
+    ok("train", "--data", folder, *TINY, "--out", folder / "runs/first")
+    ok("predict", trained, folder / "test", "--format", "yolo", "--out", folder / "predictions")
+    assert contents(read(folder)) == before

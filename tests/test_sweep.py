@@ -25,10 +25,13 @@ from helpers import (
     status,
     until,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 
 from detector.run import RunFolder
 from detector.settings import Settings
-from jobs.tuning.ledger import Ledger
+from jobs.tuning.halving import next_trial, rung_epoch, rung_share
+from jobs.tuning.ledger import Ledger, Trial
 from jobs.tuning.space import Search, planned_points, read_space
 
 
@@ -232,3 +235,30 @@ def test_the_points_of_a_space():
         1e-4 <= each["lr"] <= 1e-2 and type(each["epochs"]) is int and type(each["flip"]) is bool for each in drawn
     )
     assert 8 < sum(each["lr"] < 1e-3 for each in drawn) < 22
+
+
+@given(
+    st.lists(st.floats(0, 1), min_size=1, max_size=30, unique=True),
+    st.integers(1, 30),
+    st.integers(1, 5),
+    st.booleans(),
+)
+def test_halving_takes_the_best_trial_to_its_end(qualities, epochs, slots, is_eager):
+    search = Search(budget_minutes=1 if is_eager else None)
+    ledger, running = Ledger(Settings(), {}, search, [Trial(number, {}) for number in range(len(qualities))]), []
+    while True:
+        while len(running) < slots and (trial := next_trial(ledger)):
+            trial.state = "running"
+            running.append(trial)
+        if not running:
+            break
+        trial = running.pop(0)
+        trial.scores, trial.epochs = (
+            [qualities[trial.number]] * rung_epoch(rung_share(search, trial.rung), epochs),
+            epochs,
+        )
+        trial.state = "finished" if len(trial.scores) == epochs else "paused"
+    assert ledger.trials[qualities.index(max(qualities))].state == "finished"
+    assert all(len(trial.scores) >= search.grace * epochs for trial in ledger.trials)
+    if len(qualities) >= 12 <= epochs and not is_eager:
+        assert sum(len(trial.scores) for trial in ledger.trials) < 0.5 * epochs * len(qualities)

@@ -70,6 +70,8 @@ class Reading:
     def declare(self, name: str, number: int) -> str:
         """Note a class that a file lists, and return the spelling that it goes by."""
         name = " ".join(unicodedata.normalize("NFC", name).split())
+        if not name:
+            raise ValueError(f"class {number} has no name")
         name = self._spellings.setdefault(name_key(name), name)
         self.class_ids.setdefault(name, number)
         return name

@@ -24,7 +24,7 @@ class _Object(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
     bbox: list[float]
-    iscrowd: bool | None = False
+    iscrowd: bool | float | None = False
 
 
 class _Category(msgspec.Struct):

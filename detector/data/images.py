@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from detector.files import describe
+from detector.files import LEASE_FOLDER, OUTPUT_MARKER, describe
 
 MAX_PIXELS = 178_000_000  # where Pillow itself refuses
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".jfif", ".avif")
@@ -36,13 +36,18 @@ def is_image(name: str) -> bool:
 
 
 def walk_files(root: Path) -> Iterator[str]:
-    """Every visible file under `root` in a fixed order. Links are followed, but not round in circles."""
+    """Every visible file under `root` in a fixed order. Links are followed, but not round in circles.
+
+    Runs, predictions and pictures that we wrote inside a data folder are no data, and are passed over.
+    """
 
     def visit(folder: str, above: frozenset[str]) -> Iterator[str]:
         if (real := os.path.realpath(folder)) in above:
             return
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
+        if above and any(entry.name in (OUTPUT_MARKER, LEASE_FOLDER) for entry in entries):
+            return
         for entry in entries:
             if entry.name.startswith(".") or entry.name == "__MACOSX":
                 continue

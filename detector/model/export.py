@@ -112,7 +112,8 @@ def _ending_graph(model: Model) -> str:
 
 def _chained(*parts: onnx.ModelProto) -> onnx.ModelProto:
     """One graph, in which each part's inputs are earlier parts' outputs of the same name."""
-    nodes, weights = [], []
+    nodes: list[onnx.NodeProto] = []
+    weights = []
     for index, part in enumerate(parts):
         ports = {each.name for each in (*part.graph.input, *part.graph.output)} | {""}
         for node in part.graph.node:

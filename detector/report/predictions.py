@@ -11,12 +11,10 @@ from typing import Any, Self, TextIO
 
 from detector.data.images import read_image
 from detector.errors import UserError
-from detector.files import replacing, write_file
+from detector.files import OUTPUT_MARKER, make_output_folder, replacing, write_file
 from detector.model.network import Model
 from detector.prediction import Prediction
 from detector.report.drawing import Mark, class_colour, draw_marks, label_text
-
-_MARKER = ".predictions"
 
 
 def json_rows(prediction: Prediction) -> list[dict[str, Any]]:
@@ -75,7 +73,8 @@ class PredictionFolder(ExitStack):
 
     def _claim(self) -> None:
         """Results replace earlier results, but never a data set's own images or labels."""
-        if not (self.folder / _MARKER).exists():
+        make_output_folder(self.folder)
+        if not (self.folder / OUTPUT_MARKER).exists():
             for name in (
                 "images",
                 "labels",
@@ -89,7 +88,6 @@ class PredictionFolder(ExitStack):
                         f"--out: {path} is not from `detector predict`, and could be overwritten. "
                         "Choose another folder."
                     )
-            write_file(self.folder / _MARKER, "")
 
     def _open(self, name: str) -> TextIO:
         return self.enter_context(self.enter_context(replacing(self.folder / name)).open("w", encoding="utf-8"))

@@ -87,8 +87,7 @@ def _filled_store(splits: list[Samples], frozen: FrozenPart, session: Session) -
         _fill(shards, splits, store, frozen, session)
     else:
         raise UserError(f"Features keep vanishing from {store.folder}. Choose another --cache.")
-    if not session.world.is_main:
-        store.scan()
+    store = session.world.from_main(lambda: store)  # another node's listing of the folder may lag
     return _staged(store, splits, session) if session.seat.local_disk else store
 
 
@@ -112,9 +111,9 @@ def _missing_shards(
         free = shutil.disk_usage(store.folder).free
         if size + _SPARE_BYTES > free:
             raise UserError(
-                f"The features need {byte_size(size)} and {store.folder} has {byte_size(free)} free. "
-                "Name a larger disk "
-                "with --cache, make room with `detector cache prune`, lower --image-size, or stream with --cache none."
+                f"The features need {byte_size(size)}, with {byte_size(_SPARE_BYTES)} to spare, and {store.folder} "
+                f"has {byte_size(free)} free. Name a larger disk with --cache, make room with "
+                "`detector cache prune`, lower --image-size, or stream with --cache none."
             )
         session.say(
             f"Features: storing {sum(len(images) for _, images in shards)} views, {byte_size(size)}, at {store.folder}"

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
@@ -53,22 +54,22 @@ class Seat:
 
 def launch(work: Callable[[Seat], T], procs: int, **seat: Any) -> T:
     """Run `work` as this process's rank under torchrun, or on `procs` ranks here. Returns the first rank's result."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if under_torchrun:
         names = {"rank": "RANK", "ranks": "WORLD_SIZE", "local_rank": "LOCAL_RANK", "local_ranks": "LOCAL_WORLD_SIZE"}
         seat |= {name: int(os.environ[variable]) for name, variable in names.items()}
-    elif procs > 1:
-        return _spawn(work, procs, seat)
-    also = seat.pop("should_stop", _never)
-    with stop_on_signals() as signalled:
-        return work(Seat(should_stop=lambda: signalled() or also(), **seat))
+    # A caller with its own `should_stop` handles the signals, and would miss one that we took.
+    with nullcontext(seat.pop("should_stop")) if "should_stop" in seat else stop_on_signals() as should_stop:
+        if procs > 1 and not under_torchrun:
+            return _spawn(work, procs, should_stop, seat)
+        return work(Seat(should_stop=should_stop, **seat))
 
 
-def _spawn(work: Callable[[Seat], T], procs: int, seat: dict[str, Any]) -> T:
-    context = multiprocessing.get_context("spawn")
-    should_stop, on_epoch = seat.pop("should_stop", _never), seat.pop("on_epoch", None)
+def _spawn(work: Callable[[Seat], T], procs: int, should_stop: Callable[[], bool], seat: dict[str, Any]) -> T:
+    context, on_epoch = multiprocessing.get_context("spawn"), seat.pop("on_epoch", None)
     stop = context.RawValue("b", 0)
     resource_tracker.ensure_running()  # starting it later would lift the children's shield
-    with tempfile.TemporaryDirectory() as folder, stop_on_signals() as signalled:
+    with tempfile.TemporaryDirectory() as folder:
         seat |= {"ranks": procs, "local_ranks": procs, "rendezvous": f"file://{folder}/ranks"}
         ranks = {}
         try:
@@ -83,12 +84,15 @@ def _spawn(work: Callable[[Seat], T], procs: int, seat: dict[str, Any]) -> T:
                 ranks[ours] = (rank, process)
             outcomes: dict[int, Any] = {}
             while len(outcomes) < procs:
-                stop.value = signalled() or should_stop()
+                stop.value = should_stop()
                 for pipe in wait([pipe for pipe, (rank, _) in ranks.items() if rank not in outcomes], timeout=0.05):
                     assert isinstance(pipe, Connection)
                     kind, value = _receive(pipe, *ranks[pipe])
                     if kind == "epoch":
-                        pipe.send(on_epoch and on_epoch(value))
+                        if on_epoch:
+                            on_epoch(value)
+                        stop.value = should_stop()  # which the epoch may have changed
+                        pipe.send(None)
                     elif kind == "error":
                         raise value
                     else:

@@ -38,7 +38,7 @@ def train_rank(settings: Settings, seat: Seat, ready_plan: Plan | None = None) -
             return run.read_metrics()
         try:
             return _train(run, plan, model, session, Journal(run, plan.settings, session, lease))
-        except (Stopped, KeyboardInterrupt, SystemExit):  # the last is how Ray Tune stops a trial
+        except (Stopped, KeyboardInterrupt):
             session.publish(state="interrupted")
             raise
         except Exception as error:

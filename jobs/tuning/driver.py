@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -99,7 +100,8 @@ def lend_node(run: RunFolder, allocation: Allocation) -> None:
     """What every node but the first does."""
     ledger = Ledger.read(run)
     node, uses_gpus = node_of(ledger.base, allocation)
-    store_all_features(ledger, node, uses_gpus, allocation.should_stop, job=allocation.attempt, quiet=True)
+    with suppress(Stopped):  # the first node may be past the store, and waiting for this one
+        store_all_features(ledger, node, uses_gpus, allocation.should_stop, job=allocation.attempt, quiet=True)
     ray_cluster.serve(node, run.path, allocation)
 
 
@@ -147,7 +149,8 @@ def _drive(
         run.set_status(
             step=sum(epochs if each.has_ended else len(each.scores) for epochs, each in steps),
             total_steps=sum(epochs for epochs, _ in steps),
-            phase=f"{sum(each.has_ended for each in ledger.trials)} of {len(ledger.trials)} trials ended",
+            phase="trials: "
+            + ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in ledger.trials).items()),
         )
 
     if not all(trial.has_ended for trial in ledger.trials) and not should_end():
@@ -167,7 +170,8 @@ def _drive(
         raise Stopped
     for trial in ledger.trials:
         if not trial.has_ended:
-            trial.state, trial.message = "stopped" if trial.scores else "skipped", "The time budget ran out."
+            trial.message = "" if trial.state == "paused" else "The time budget ran out."
+            trial.state = "stopped" if trial.scores else "skipped"
     record()
     _finish(run, ledger, should_stop, has_gpu=uses_gpus, cpus=node.cpus, job=job)
 

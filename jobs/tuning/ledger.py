@@ -14,7 +14,7 @@ from detector.run import FORMAT_VERSION, RunFolder, check_format
 from detector.settings import Compute, Settings, field_names
 from jobs.tuning.space import Axis, Search, Values
 
-TrialState = Literal["pending", "running", "finished", "stopped", "failed", "skipped"]
+TrialState = Literal["pending", "running", "paused", "finished", "stopped", "failed", "skipped"]
 _ALWAYS_SHOWN = ("lr", "unfreeze", "hidden_layers")
 
 
@@ -25,13 +25,14 @@ class Trial:
     state: TrialState = "pending"
     scores: list[float] = field(default_factory=list)  # on validation data, after each epoch
     epochs: int = 0  # of a full run
+    rung: int = 0  # at which it pauses next, or has paused
     seconds: float = 0.0
     nodes: list[str] = field(default_factory=list)
     message: str = ""
 
     @property
     def has_ended(self) -> bool:
-        return self.state not in ("pending", "running")
+        return self.state not in ("pending", "running", "paused")
 
     @property
     def score(self) -> float | None:

@@ -149,7 +149,7 @@ def planned_points(space: Mapping[str, Axis], search: Search, base: Settings) ->
         raise UserError(f"The grid has {size:,} points; the limit is {_MOST_TRIALS:,} trials. Use --search random.")
     cells = [dict(zip(grids, values, strict=True)) for values in itertools.product(*grids.values())]
     generator.shuffle(cells)
-    # Those nearest the defaults go first: ASHA judges each trial by the ones before it.
+    # Those nearest the defaults go first, in case a budget ends the sweep.
     cells.sort(key=lambda cell: sum(value != getattr(base, name) for name, value in cell.items()))
     usual = size if len(grids) == len(space) else size * math.ceil(_USUAL_TRIALS / size)
     draws = (

@@ -1,4 +1,4 @@
-"""One trial, as a Ray worker runs it: an ordinary run that reports each epoch."""
+"""One trial, as a Ray worker runs it: an ordinary run that reports each epoch, and pauses at its rung."""
 
 import os
 import socket
@@ -11,8 +11,9 @@ from ray import tune
 
 from detector.errors import Stopped, TrainingError, UserError
 from detector.plan import make_plan
-from detector.settings import Settings
+from detector.settings import Settings, number
 from detector.training.start import start
+from jobs.tuning.halving import rung_epoch
 from slurm.commands import attempt_is_alive
 
 
@@ -37,21 +38,31 @@ class _StopFile:
 def run_trial(config: dict[str, Any], surroundings: Surroundings) -> None:
     os.environ["HOME"] = surroundings.home
     settings: Settings = config["settings"]
-    should_stop, ending = _StopFile(surroundings.stop_file), {"ending": "finished"}
+    is_told_to_stop, is_at_rung = _StopFile(surroundings.stop_file), False
+    state, message = "finished", ""
+
+    def on_epoch(epochs: list[dict[str, Any]]) -> None:
+        nonlocal is_at_rung
+        total = number(plan.settings.epochs)
+        is_at_rung = rung_epoch(config["pause_at"], total) <= len(epochs) < total
+        # The whole curve each time, so that an epoch that ended just before a kill is not lost.
+        curve = {"scores": [each["score"] for each in epochs], "epochs": total}
+        tune.report(curve | {"seconds": epochs[-1]["seconds"], "node": socket.gethostname()})
+
     try:
-        if should_stop():
+        if is_told_to_stop():
             raise Stopped
         plan = make_plan(settings)
-
-        def on_epoch(epochs: list[dict[str, Any]]) -> None:
-            # The whole curve each time, so that an epoch that ended just before a kill is not lost.
-            curve = {"scores": [each["score"] for each in epochs], "epochs": plan.settings.epochs}
-            tune.report(curve | {"seconds": epochs[-1]["seconds"], "node": socket.gethostname()})
-
         seat = {"job": surroundings.job, "has_gpu": surroundings.has_gpu, "cpus": config["cpus"], "quiet": True}
-        start(plan, should_stop=should_stop, on_epoch=on_epoch, job_is_alive=attempt_is_alive, **seat)
+        start(
+            plan,
+            should_stop=lambda: is_at_rung or is_told_to_stop(),
+            on_epoch=on_epoch,
+            job_is_alive=attempt_is_alive,
+            **seat,
+        )
     except Stopped:
-        ending = {"ending": "interrupted"}
+        state = "paused" if is_at_rung else "pending"
     except (UserError, TrainingError, OSError) as error:
-        ending = {"ending": "failed", "message": str(error)}
-    tune.report(ending)
+        state, message = "failed", str(error)
+    tune.report({"state": state, "message": message})

@@ -9,19 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 
 from detector.run import RunFolder
-from jobs.tuning.ledger import Ledger, Trial
+from jobs.tuning.halving import next_trial, rung_share
+from jobs.tuning.ledger import Ledger, Trial, TrialState
 from jobs.tuning.space import Axis, Values
 from jobs.tuning.trial import Surroundings, run_trial
 from slurm.ray_cluster import Node
-
-_REDUCTION = 4  # ASHA keeps one trial in this many at each rung
 
 
 @dataclass(frozen=True)
@@ -52,21 +49,28 @@ class Capacity:
 
 
 class _Searcher(tune.search.Searcher):
-    """Hands out the trials that have not ended, those that were running first."""
+    """Each stretch of a trial, from one rung to the next, is one trial of Tune's."""
 
     def __init__(self, ledger: Ledger, run: RunFolder, capacity: Capacity, is_stopping: Callable[[], bool]) -> None:
         super().__init__()
         self._ledger, self._run, self._capacity, self._is_stopping = ledger, run, capacity, is_stopping
-        self._waiting = sorted((each for each in ledger.trials if not each.has_ended), key=lambda each: not each.scores)
 
     def suggest(self, trial_id: str) -> Any:
-        if not self._waiting or self._is_stopping():
+        ledger = self._ledger
+        if self._is_stopping():
             return self.FINISHED
-        trial = self._waiting.pop(0)
-        trial.values = trial.values or _ask_optuna(self._ledger, trial.number)
-        self._ledger.write(self._run)
-        resources, settings = self._capacity.resources(self._ledger, trial), self._ledger.settings_of(trial, self._run)
-        return {"trial": trial.number, "settings": settings, "cpus": max(1, int(resources["cpu"]) // settings.procs)}
+        if not (trial := next_trial(ledger)):
+            return None if any(each.state == "running" for each in ledger.trials) else self.FINISHED
+        trial.state, trial.values = "running", trial.values or _ask_optuna(ledger, trial.number)
+        ledger.write(self._run)
+        settings = ledger.settings_of(trial, self._run)
+        cpus = max(1, int(self._capacity.resources(ledger, trial)["cpu"]) // settings.procs)
+        return {
+            "trial": trial.number,
+            "settings": settings,
+            "cpus": cpus,
+            "pause_at": rung_share(ledger.search, trial.rung),
+        }
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
         pass
@@ -86,7 +90,7 @@ def _ask_optuna(ledger: Ledger, number: int) -> Values:
     study = optuna.create_study(direction="maximize", sampler=sampler)
     space = {name: distribution(axis) for name, axis in ledger.space.items()}
     for each in ledger.trials:
-        if each.has_ended and each.values:
+        if each.scores or each.state == "failed":
             study.add_trial(optuna.trial.create_trial(params=each.values, distributions=space, value=each.score or 0.0))
     for _ in range(50):  # a run repeats exactly, so a point that was tried has nothing to add
         values = {name: ledger.space[name].tidy(value) for name, value in study.ask(space).params.items()}
@@ -95,73 +99,32 @@ def _ask_optuna(ledger: Ledger, number: int) -> Values:
     return values
 
 
-class _Referee(FIFOScheduler):
-    """Keeps the ledger, and asks ASHA under each trial's lasting number, so that its rungs survive a restart."""
-
-    def __init__(self, ledger: Ledger, changed: Callable[[Trial], None]) -> None:
-        super().__init__()
-        self._ledger, self._changed = ledger, changed
-        grace = round(100 * ledger.search.grace) if ledger.search.early_stop else 100
-        asha: Any = ASHAScheduler("percent", "best", "max", 100, grace, _REDUCTION, stop_last_trials=False)
-        self._asha = asha
-        for trial in ledger.trials:
-            self._asha.on_trial_add(None, SimpleNamespace(trial_id=trial.number))
-            self._is_poor(trial, 0)
-
-    def _is_poor(self, trial: Trial, known_epochs: int) -> bool:
-        """Tell ASHA of the epochs after those that it knows. A trial that has run them all is never stopped."""
-        verdicts = [
-            self._asha.on_trial_result(
-                None,
-                SimpleNamespace(trial_id=trial.number),
-                {"percent": 100 * epoch / trial.epochs, "best": max(trial.scores[:epoch])},
-            )
-            for epoch in range(known_epochs + 1, len(trial.scores) + 1)
-        ]
-        return self.STOP in verdicts and len(trial.scores) < trial.epochs
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict) -> str:
-        ours = self._ledger.trials[trial.config["trial"]]
-        if ours.has_ended:
-            return self.STOP
-        if "ending" in result:
-            ours.state = "pending" if result["ending"] == "interrupted" else result["ending"]
-            ours.message = result.get("message", "")
-        else:
-            known, ours.scores, ours.epochs, ours.seconds = (
-                len(ours.scores),
-                result["scores"],
-                result["epochs"],
-                result["seconds"],
-            )
-            ours.nodes += [result["node"]] * (result["node"] not in ours.nodes)
-            ours.state = "stopped" if self._is_poor(ours, known) else "running"
-        self._changed(ours)
-        return self.CONTINUE if ours.state == "running" else self.STOP
-
-    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        ours = self._ledger.trials[trial.config["trial"]]
-        if not ours.has_ended:
-            ours.state, ours.message = "failed", "It crashed."
-            self._changed(ours)
-
-
-class _Watch(tune.Callback):
+class _Bookkeeper(tune.Callback):
     def __init__(self, ledger: Ledger, tick: Callable[[], None], changed: Callable[[Trial], None]) -> None:
         self._ledger, self._tick, self._changed = ledger, tick, changed
+        self._closed: set[str] = set()
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
         self._tick()
 
-    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict, **info: Any) -> None:
         ours = self._ledger.trials[trial.config["trial"]]
-        ours.state = "running"
+        if "state" in result:
+            self._close(trial, result["state"], result["message"])
+            return
+        ours.scores, ours.epochs, ours.seconds = result["scores"], result["epochs"], result["seconds"]
+        ours.nodes += [result["node"]] * (result["node"] not in ours.nodes)
         self._changed(ours)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ours, lines = self._ledger.trials[trial.config["trial"]], str(trial.get_error() or "").strip().splitlines()
-        if ours.state == "failed" and lines:
-            ours.message = f"It crashed: {lines[-1]}"
+        lines = str(trial.get_error() or "").strip().splitlines() or ["for no known reason"]
+        self._close(trial, "failed", f"It crashed: {lines[-1]}")
+
+    def _close(self, trial: Any, state: TrialState, message: str) -> None:
+        if trial.trial_id not in self._closed:  # by now the trial's next stretch may be under way
+            self._closed.add(trial.trial_id)
+            ours = self._ledger.trials[trial.config["trial"]]
+            ours.state, ours.message = state, message
             self._changed(ours)
 
 
@@ -186,6 +149,8 @@ def tune_trials(
     scratch.mkdir()
     surroundings = Surroundings(str(Path.home()), scratch / "stop", job, capacity.uses_gpus)
     clock = time.monotonic()
+    for trial in ledger.trials:
+        trial.state = "pending" if trial.state == "running" else trial.state  # when the sweep was killed
 
     def tick() -> None:
         nonlocal clock
@@ -201,9 +166,8 @@ def tune_trials(
             tune.with_resources(partial(run_trial, surroundings=surroundings), resources),
             name="trials",
             search_alg=_Searcher(ledger, run, capacity, should_stop),
-            scheduler=_Referee(ledger, changed),
-            callbacks=[_Watch(ledger, tick, changed)],
-            num_samples=len(ledger.trials),
+            callbacks=[_Bookkeeper(ledger, tick, changed)],
+            num_samples=-1,
             max_concurrent_trials=capacity.slots(ledger) * capacity.nodes,
             reuse_actors=True,  # a new worker would import torch again
             storage_path=str(scratch),

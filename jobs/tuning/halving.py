@@ -1,0 +1,52 @@
+"""Which trial runs next: asynchronous successive halving (ASHA), in the form that promotes.
+
+A trial pauses at each rung, and goes on only if it is among the best there. Ray's ASHAScheduler decides on arrival
+instead, so it lets the first few trials run to their ends however poor they are. A pause is cheap, as resumes are exact.
+"""
+
+import math
+
+from jobs.tuning.ledger import Ledger, Trial
+from jobs.tuning.space import Search
+
+
+def rung_share(search: Search, rung: int) -> float:
+    """The share of its epochs after which a trial pauses: the grace period, then twice as long each time."""
+    return min(1.0, search.grace * 2**rung) if search.early_stop else 1.0
+
+
+def rung_epoch(share: float, epochs: int) -> int:
+    return math.ceil(round(share * epochs, 6))
+
+
+def next_trial(ledger: Ledger) -> Trial | None:
+    """None if no trial should start until a running one has come back."""
+    waiting = sorted((trial for trial in ledger.trials if trial.state == "pending"), key=lambda trial: not trial.scores)
+    # Promoting last wastes least. With a time budget or Optuna, though, late results are wanted early.
+    is_eager = bool(ledger.search.budget_minutes) or ledger.search.search == "optuna"
+    if waiting and (waiting[0].scores or not is_eager):
+        return waiting[0]
+    is_last_call = not waiting and not any(trial.state == "running" for trial in ledger.trials)
+    while trial := _promotable(ledger, is_last_call):
+        trial.rung += 1
+        epoch = rung_epoch(rung_share(ledger.search, trial.rung), trial.epochs)
+        if epoch > len(trial.scores) or epoch == trial.epochs:  # in a short run, two rungs can fall on one epoch
+            return trial
+    return waiting[0] if waiting else None
+
+
+def _promotable(ledger: Ledger, is_last_call: bool) -> Trial | None:
+    for rung in sorted({trial.rung for trial in ledger.trials if trial.state == "paused"}):
+        share = rung_share(ledger.search, rung)
+        arrived = [
+            each
+            for each in ledger.trials
+            if each.score is not None
+            and (each.state == "finished" or each.rung > rung or (each.rung, each.state) == (rung, "paused"))
+        ]
+        arrived.sort(key=lambda each: -max(each.scores[: rung_epoch(share, each.epochs)]))
+        places = max(len(arrived) // (2 if rung else 3), is_last_call)
+        for trial in arrived[:places]:
+            if (trial.rung, trial.state) == (rung, "paused"):
+                return trial
+    return None
