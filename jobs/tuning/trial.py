@@ -1,5 +1,6 @@
 """One trial, as a Ray worker runs it: an ordinary run that reports each epoch, and pauses at its rung."""
 
+import gc
 import os
 import socket
 import time
@@ -65,4 +66,5 @@ def run_trial(config: dict[str, Any], surroundings: Surroundings) -> None:
         state = "paused" if is_at_rung else "pending"
     except (UserError, TrainingError, OSError) as error:
         state, message = "failed", str(error)
+    gc.collect()  # this worker is used again, and the model is held by reference cycles
     tune.report({"state": state, "message": message})
