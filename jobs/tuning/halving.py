@@ -1,7 +1,7 @@
 """Which trial runs next: asynchronous successive halving (ASHA), in the form that promotes.
 
 A trial pauses at each rung, and goes on only if it is among the best there. Ray's ASHAScheduler decides on arrival
-instead, so it lets the first few trials run to their ends however poor they are. A pause is cheap, as resumes are exact.
+instead, so it lets the first few trials run to their ends however poor they are. Pausing is cheap: resumes are exact.
 """
 
 import math
