@@ -257,6 +257,7 @@ def test_voc_is_downloaded_once_and_checked(shapes, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(
         ("127.0.0.1", 0), functools.partial(Handler, directory=archive.parent)
     ) as server:
+        server.handle_error = lambda *_: None  # torchvision hangs up on its first request
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("DETECTOR_VOC_MIRROR", f"http://127.0.0.1:{server.server_port}")
         assert re.search(
