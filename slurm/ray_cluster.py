@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -127,9 +127,14 @@ def head(node: Node, folder: Path, allocation: Allocation | None = None) -> Iter
         if allocation:
             allocation.announce(port)
         handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
-        ray.init(
-            f"{node.address}:{port}", _node_ip_address=node.address, log_to_driver=False, logging_level=logging.ERROR
-        )
+        # Ray puts the working folder on its workers' import path, where a user's own jobs.py would shadow ours.
+        with chdir(Path(__file__).parent.parent):
+            ray.init(
+                f"{node.address}:{port}",
+                _node_ip_address=node.address,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
         stack.callback(ray.shutdown)
         for number, handler in handlers.items():  # ray.init replaces them
             signal.signal(number, handler)
