@@ -23,7 +23,7 @@ from detector.run import RunFolder
 
 
 def command(folder: Path, name: str, kills: int) -> list[str]:
-    settings = f"--backbone resnet18 --image-size 64 --epochs {2 + kills // 10} --threads 1 --device cpu"
+    settings = f"--backbone resnet18 --image-size 64 --epochs {max(4, 2 + kills // 10)} --threads 1 --device cpu"
     places = ["--data", str(folder / "data"), "--cache", str(folder / f"{name}-cache"), "--out", str(folder / name)]
     return [sys.executable, "-P", "-m", "jobs", "train", *settings.split(), *places]
 
@@ -43,6 +43,8 @@ def kill_once(arguments: list[str], run: RunFolder, cache: Path, aim: str, gener
         # A small temporary file in the store is its label, not a shard.
         is_due = aim == "checkpoint" or (aim == "store" and run.status().phase != "starting")
         hit = is_due and any(_size(path) > 1000 for path in set(folder.glob(pattern)) - stale)
+        if aim == "store" and run.status().step:
+            break  # every write was missed
     if process.poll() is not None:
         sys.exit(f"The run ended by itself with {process.returncode}:\n{process.communicate()[1].decode()}")
     os.killpg(process.pid, signal.SIGKILL)

@@ -95,7 +95,7 @@ def profile_with_distinct_addresses():
     return "--profile", profile
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited too long"

@@ -101,6 +101,7 @@ def test_installed_outside_the_checkout(source, offline, shapes, tmp_path):
 
         common = ("--recipe", "classic-multilabel", "--data", shapes, *TINY)
         assert "Validation map" in run("train", *common, "--out", "here")
-        assert "Validation map" in run("submit", *common, "--profile", "default", "--partition", "gpu", "--wait")
-        assert "Best: trial" in run("sweep", *common, "--space", "seed=1")
+        if source == "wheel":  # pip builds this same wheel from a git URL, and these two are slow
+            assert "Validation map" in run("submit", *common, "--profile", "default", "--partition", "gpu", "--wait")
+            assert "Best: trial" in run("sweep", *common, "--space", "seed=1")
         assert "circle" in run("predict", "here", shapes / "JPEGImages/test0001.jpg", "--min-score", 0)
