@@ -131,6 +131,10 @@ class Records:
             regions=self.regions.relabelled(new_labels),
         )
 
+    def spread(self, count: int) -> np.ndarray:
+        """The indices of up to `count` images, at even steps."""
+        return np.unique(np.linspace(0, len(self) - 1, count).astype(int))
+
     def object_counts(self) -> np.ndarray:
         """(N,) objects in each image that count for training and scoring."""
         return np.bincount(self.objects.image[~self.objects.ignored], minlength=len(self))

@@ -40,7 +40,7 @@ def overview_pictures(dataset: Dataset, records: Records) -> Iterator[tuple[str,
         ),
     )
     tiles = []
-    for index in _spread(records):
+    for index in records.spread(_SAMPLES).tolist():
         objects, (width, height) = records.objects.of_image(index), records.sizes[index].tolist()
         marks = [
             _mark(records, box, label) for box, label in zip(objects.xyxy.tolist(), objects.label.tolist(), strict=True)
@@ -82,7 +82,7 @@ class GridViews:
         return lost, total
 
     def pictures(self) -> Iterator[tuple[str, Image.Image]]:
-        batches = [self.samples.batch(np.array([index])) for index in _spread(self.records)]
+        batches = [self.samples.batch(np.array([index])) for index in self.records.spread(_SAMPLES)]
         yield (
             "preprocessed",
             contact_sheet([captioned(self._boxes(batch), "{1} x {0}".format(*batch.shape)) for batch in batches]),
@@ -117,10 +117,6 @@ class GridViews:
         ):
             draw.ellipse((x - 3, y - 3, x + 3, y + 3), MISSED if is_lost else "white", "black")
         return captioned(picture, f"{columns} x {rows} cells; {sum(lost)} of {len(lost)} objects have none")
-
-
-def _spread(records: Records) -> list[int]:
-    return np.unique(np.linspace(0, len(records) - 1, _SAMPLES).astype(int)).tolist()
 
 
 def _mark(records: Records, box: list[float], label: int, named: bool = True) -> Mark:

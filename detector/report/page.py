@@ -34,7 +34,7 @@ def write_report(
     images: Sequence[str] = (),
     sweep: dict[str, Any] | None = None,
 ) -> None:
-    chosen = review.named(images) or review.spread(_SAMPLES)
+    chosen = review.named(images) or review.records.spread(_SAMPLES).tolist()
     history, classes, headline = run.read_history(), review.records.classes, review.model.task.headline
 
     def chart(name: str, image: Image.Image) -> str:

@@ -60,10 +60,6 @@ class Review:
             )
         return [index[loose(image_stem(name))] for name in names]
 
-    def spread(self, count: int) -> list[int]:
-        """Images taken at even steps, not for how well they went."""
-        return np.unique(np.linspace(0, len(self.records) - 1, count).astype(int)).tolist()
-
     def worst(self, count: int) -> list[int]:
         """Half for the surest wrong detections, half for the largest missed objects."""
         kept = self.detections[self.detections.score >= self.min_score]

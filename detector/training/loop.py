@@ -54,7 +54,7 @@ class Trainer:
 
     def calibrate(self) -> None:
         """Measure the features of a few training images, once, before the first step."""
-        images = np.unique(np.linspace(0, len(self.train) - 1, _CALIBRATION_IMAGES).astype(int))
+        images = self.train.records.spread(_CALIBRATION_IMAGES)
         batches = (self.train.batch(each) for each in passes(images, self.train.shapes, self.frozen.batch_size))
         self.model.calibrate(at_the_cut(batch, self.frozen) for batch in batches)
 
