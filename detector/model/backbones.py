@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
 from detector.errors import UserError
+from detector.model.layers import Dense
 from detector.model.weights import SSDLITE, TIMM_NAMES, timm_name
 
 
@@ -156,6 +157,9 @@ def _add_blocks(backbone: Backbone, network: VisionTransformer, maps: int) -> No
     # What is left of the network embeds the patches. Every parameter that stays must take part in the loss.
     for name in ("blocks", "norm", "fc_norm", "attn_pool", "head"):
         setattr(network, name, nn.Identity())
+    for layer in nn.ModuleList(blocks).modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Dense
     backbone.stages = nn.ModuleList(
         _Block(block, network if index == 0 else None, index in kept, index == len(blocks) - 1)
         for index, block in enumerate(blocks)

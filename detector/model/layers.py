@@ -9,6 +9,8 @@ from torch.nn import functional
 
 WIDTH = 128
 HIDDEN = 256
+_TO_ONEDNN = 2  # a dilation means nothing to a 1 x 1 kernel, but without one torch gives a lone thread's to MKL
+_LEAST_FOR_ONEDNN = 30_000  # input values; with fewer, its setting up costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,36 @@ class ChannelScale(nn.Module):
         self.shift.copy_((-mean * gain).float().view(-1, 1, 1))
 
     def forward(self, features: Tensor) -> Tensor:
-        return torch.addcmul(self.shift, features.float(), self.gain)
+        cells = features.permute(0, 2, 3, 1).float()
+        return torch.addcmul(self.shift.flatten(), cells, self.gain.flatten()).permute(0, 3, 1, 2)
 
 
-class Answer(nn.Linear):
+def _suits_onednn(values: Tensor) -> bool:
+    """Whether to take a float32 product away from MKL, which runs at little over half oneDNN's speed on AMD's cores."""
+    is_eager_cpu = values.is_cpu and not torch.compiler.is_compiling()
+    return is_eager_cpu and values.dtype == torch.float32 and values.numel() >= _LEAST_FOR_ONEDNN
+
+
+class Dense(nn.Linear):
+    """A linear layer that a CPU may run as a 1 x 1 convolution."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not _suits_onednn(values):
+            return super().forward(values)
+        rows = values.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        answers = functional.conv2d(rows, self.weight[..., None, None], self.bias, dilation=_TO_ONEDNN)
+        return answers.permute(0, 2, 3, 1).reshape(*values.shape[:-1], -1)
+
+
+class Pointwise(nn.Conv2d):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 1)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return functional.conv2d(values, self.weight, self.bias, dilation=_TO_ONEDNN if _suits_onednn(values) else 1)
+
+
+class Answer(Dense):
     """The last layer of a branch, whose outputs mean particular classes. It starts out saying next to nothing."""
 
     def reset_parameters(self) -> None:
@@ -70,7 +98,7 @@ class Answer(nn.Linear):
 def mlp(inputs: int, outputs: int, hidden_layers: int, bias: Tensor | float = 0.0) -> nn.Sequential:
     layers: list[nn.Module] = []
     for _ in range(hidden_layers):
-        layers += [nn.Linear(inputs, HIDDEN), nn.LayerNorm(HIDDEN), nn.GELU()]
+        layers += [Dense(inputs, HIDDEN), nn.LayerNorm(HIDDEN), nn.GELU()]
         inputs = HIDDEN
     last = Answer(inputs, outputs)
     last.bias.data += bias
@@ -110,9 +138,9 @@ class Neck(nn.Module):
     def _projection(self, channels: int, stride: int) -> nn.Sequential:
         norm = nn.GroupNorm(8, WIDTH)
         if stride > self.stride:
-            return nn.Sequential(nn.Conv2d(channels, 4 * WIDTH, 1), nn.PixelShuffle(2), norm)
+            return nn.Sequential(Pointwise(channels, 4 * WIDTH), nn.PixelShuffle(2), norm)
         step = round(self.stride / stride)
-        return nn.Sequential(nn.Conv2d(channels, WIDTH, step, step), norm)
+        return nn.Sequential(nn.Conv2d(channels, WIDTH, step, step) if step > 1 else Pointwise(channels, WIDTH), norm)
 
     def grid(self, shape: tuple[int, int]) -> tuple[int, int]:
         """Rows and columns for an input of this height and width."""

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from detector.data.images import read_image
@@ -14,7 +14,7 @@ from detector.data.samples import Batch
 from detector.errors import UserError
 from detector.evaluation.matching import MATCH_IOU
 from detector.model.boxes import as_fractions, clipped, distinct, from_fractions, iou, pairwise_iou, sides, take
-from detector.model.layers import WIDTH, Maps, Neck, flattened, mlp, roi_align, standardised
+from detector.model.layers import WIDTH, Maps, Neck, Pointwise, flattened, mlp, roi_align, standardised
 from detector.settings import Learning, number
 from detector.tasks.base import Candidates, Intake, Output, Task, Totals, Workshop, ratio
 from detector.tasks.grid import GridTask, best_candidates
@@ -44,7 +44,7 @@ class RegionTask(Task):
         elif settings.features == "roi":
             self.neck = Neck(maps, number(settings.grid_stride))
         if settings.features == "roi":
-            self.narrow = nn.Conv2d(WIDTH, _BIN_CHANNELS, 1)
+            self.narrow = Pointwise(WIDTH, _BIN_CHANNELS)
             box_inputs = _BINS * _BINS * _BIN_CHANNELS
             class_inputs = maps.channels[-1] + WIDTH + box_inputs
         else:
