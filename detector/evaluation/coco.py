@@ -1,6 +1,8 @@
 """COCO's AP, from faster-coco-eval."""
 
-from contextlib import redirect_stdout
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from io import StringIO
 
 import numpy as np
@@ -13,6 +15,19 @@ def as_xywh(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([boxes[..., :2], boxes[..., 2:] - boxes[..., :2]], axis=-1)
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The library wants a dict and a list for each box. Searching those for cycles takes longer than the scoring."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_garbage_collection()
 def coco_metrics(detections: Detections, records: Records) -> dict[str, float | None]:
     from faster_coco_eval import COCO, COCOeval_faster
 
