@@ -1,4 +1,4 @@
-"""Prediction beside the backbone's bare forward passes, and its memory as the number of images grows.
+"""`detector predict` beside the backbone's bare forward passes, and its memory as the number of images grows.
 
 python benchmarks/predict.py RUN IMAGE_FOLDER [--images 1000] [--memory]
 """
@@ -7,27 +7,20 @@ import argparse
 import itertools
 import os
 import tempfile
-import time
 from pathlib import Path
 
-import torch
-from measure import detector
+from bare import bare_seconds
+from measure import Measured, detector
 
 from detector import Detector
 from detector.data.images import read_header
 
 
-def bare_seconds(model: Detector, paths: list[Path], dtype: torch.dtype) -> float:
-    """The backbone alone, on pixels that are already in memory, in batches of one shape."""
-    backbone = model.model.backbone.for_inference(model.model.depth, dtype)
-    shapes = sorted(model.model.framing.shape(*read_header(str(path))[:2]) for path in paths)
-    started = time.monotonic()
-    for shape, group in itertools.groupby(shapes):
-        count = len(list(group))
-        for start in range(0, count, 4):
-            with torch.no_grad():
-                backbone([torch.zeros(min(4, count - start), 3, *shape, dtype=torch.uint8)], 0, model.model.depth)
-    return time.monotonic() - started
+def predict(run: str, paths: list[Path], count: int, precision: str) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        for index, path in zip(range(count), itertools.cycle(paths)):
+            os.symlink(path, f"{folder}/{index}{path.suffix}")
+        return detector("predict", run, folder, "--json", "--precision", precision)
 
 
 def main() -> None:
@@ -36,26 +29,20 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--memory", action="store_true", help="instead, the peak memory for 100 and 10,000 images")
+    parser.add_argument("--memory", action="store_true", help="instead, the peak memory for 100 to 10,000 images")
     options = parser.parse_args()
-    paths = sorted(options.folder.absolute().iterdir())
+    paths = sorted(options.folder.absolute().iterdir())[: options.images]
     if options.memory:
-        for count in (100, 10_000):
-            with tempfile.TemporaryDirectory() as folder:
-                for index, path in zip(range(count), itertools.cycle(paths)):
-                    os.symlink(path, f"{folder}/{index}{path.suffix}")
-                print(
-                    count,
-                    "images:",
-                    detector("predict", options.run, folder, "--json", "--precision", options.precision),
-                )
+        for count in (100, 1000, 10_000):
+            print(count, "images:", predict(options.run, paths, count, options.precision), flush=True)
         return
-    model, paths = Detector.load(options.run, "cpu", options.precision), paths[: options.images]
-    model.predict(paths[:8])
-    started = time.monotonic()
-    model.predict(paths)
-    ours, bare = time.monotonic() - started, bare_seconds(model, paths, model.hardware.backbone_dtype)
-    print(f"{len(paths)} images: predict {ours:.1f} s, bare backbone {bare:.1f} s, ratio {ours / bare:.2f}")
+    loaded = Detector.load(options.run, "cpu", options.precision)
+    shapes = [loaded.model.framing.shape(*read_header(str(path))[:2]) for path in paths]
+    # A tenth of the images before and another after, since a machine's speed drifts.
+    before = bare_seconds(loaded.model, shapes[::10], loaded.hardware.backbone_dtype)
+    ours = predict(options.run, paths, len(paths), options.precision)
+    bare = 5 * (before + bare_seconds(loaded.model, shapes[5::10], loaded.hardware.backbone_dtype))
+    print(f"{len(paths)} images: predict {ours}; bare backbone {bare:.1f} s; ratio {ours.seconds / bare:.2f}")
 
 
 if __name__ == "__main__":

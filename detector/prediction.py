@@ -20,14 +20,16 @@ from detector.data.sampler import passes
 from detector.data.samples import collate, input_views
 from detector.data.views import View
 from detector.errors import UserError
+from detector.evaluation.detections import Detections
 from detector.model.network import FrozenPart, Model
 from detector.settings import Compute
-from detector.training.hardware import set_up
+from detector.training.hardware import set_up, side_by_side
 from detector.training.launch import Seat
 from detector.training.scoring import detect
 
 ImageLike = str | os.PathLike | Image.Image | np.ndarray | Tensor
 
+_IMAGES_AT_ONCE = 128
 _NO_BOXES = Boxes.of(np.zeros(0), np.zeros((0, 4)))
 
 
@@ -90,7 +92,8 @@ class Detector:
         on_error: Callable[[UserError], None] | None = None,
     ) -> Iterator[Prediction]:
         """As `predict`, a few images at a time. With `on_error`, an unreadable image is passed to it and skipped."""
-        pending, window = each_image(images), 4 * self._frozen.batch_size
+        # An image's crops take as much memory as hundreds of images.
+        pending, window = each_image(images), 8 if self.model.framing.fit == "regions" else _IMAGES_AT_ONCE
         with ThreadPoolExecutor(min(self.hardware.cpus, 8)) as pool:
             ahead = [pool.submit(self._read, image) for image in islice(pending, window)]
             while ahead:
@@ -120,27 +123,32 @@ class Detector:
         regions = Boxes.of(np.zeros(len(found)), found)
         return _Input(path, size, view, regions, cut_views(pixels, size, input_views(framing, view, regions)))
 
-    @torch.no_grad()
     def _run(self, inputs: list[_Input], min_score: float) -> list[Prediction]:
         model, hardware = self.model, self.hardware
-        predictions = [Prediction(each.path, each.size, []) for each in inputs]
         shapes = [model.framing.shape(*each.size) for each in inputs]
-        for rows in passes(
-            np.arange(len(inputs)), np.array([shapes.index(shape) for shape in shapes]), self._frozen.batch_size
-        ):
+        batches = passes(np.arange(len(inputs)), np.array(list(map(shapes.index, shapes))), self._frozen.batch_size)
+
+        @torch.no_grad()
+        def find(rows: np.ndarray) -> Detections:
             group = [inputs[row] for row in rows]
             views, regions = [each.view for each in group], [each.regions for each in group]
-            batch = collate([[each.pixels] for each in group], views, [_NO_BOXES] * len(group), regions).to(
-                hardware.device
-            )
+            batch = collate([[each.pixels] for each in group], views, [_NO_BOXES] * len(group), regions)
+            batch = batch.to(hardware.device)
             batch.inputs = self._frozen.exact(batch.inputs[0]) if model.cut else batch.inputs
             output = model(batch, hardware.backbone_dtype, hardware.head_dtype)
-            detections = detect(model, output, batch, rows, np.array([each.size for each in group]))
-            detections = detections[detections.score >= min_score]
-            for row, box, score, label in zip(*(column.tolist() for column in vars(detections).values()), strict=True):
-                predictions[row].found.append(
-                    Found(self.classes[label], score, tuple(box) if model.task.has_boxes else None)
-                )
+            return detect(model, output, batch, rows, np.array([each.size for each in group]))
+
+        if len(batches) < 2 * torch.get_num_threads():  # too few to keep every thread busy with its own
+            detections = Detections.joined(list(map(find, batches)))
+        else:
+            with side_by_side(find, batches, hardware.device) as parts:
+                detections = Detections.joined(list(parts))
+        detections = detections[detections.score >= min_score]
+        predictions = [Prediction(each.path, each.size, []) for each in inputs]
+        for row, box, score, label in zip(*(column.tolist() for column in vars(detections).values()), strict=True):
+            predictions[row].found.append(
+                Found(self.classes[label], score, tuple(box) if model.task.has_boxes else None)
+            )
         return predictions
 
 
