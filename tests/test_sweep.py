@@ -28,6 +28,7 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
+from detector.lease import current_holder
 from detector.run import RunFolder
 from detector.settings import Settings
 from jobs.tuning.halving import next_trial, rung_epoch, rung_share
@@ -132,6 +133,16 @@ def test_a_killed_sweep_goes_on_and_asha_stops_poor_trials(offline, shapes):
     assert "Resuming at step" in Path("run/trials/000/log.txt").read_text()
     ok("train", "--data", shapes, *TINY, "--epochs", 8, "--out", "alone")
     assert_identical("alone", "run/trials/000")
+
+
+def test_a_trial_whose_worker_dies_is_recorded_and_the_rest_go_on(offline, shapes):
+    arguments = ("--epochs", 12, "--space", "seed=0,1", "--no-early-stop", "--concurrent", 1)
+    process = spawn("sweep", "--data", shapes, *TINY, *arguments, "--out", "run", before=offline)
+    until(lambda: any(trial.scores for trial in trials("run")))
+    os.kill(current_holder(RunFolder("run").trial(0).leases).pid, signal.SIGKILL)
+    finished(process)
+    assert [row["state"] for row in rows("run")] == ["failed", "finished"]
+    assert "died" in rows("run")[0]["message"]
 
 
 def test_a_time_budget_ends_a_sweep_whose_trials_have_two_ranks(offline, shapes):

@@ -34,7 +34,7 @@ def write_report(
     images: Sequence[str] = (),
     sweep: dict[str, Any] | None = None,
 ) -> None:
-    chosen = review.named(images) or review.records.spread(_SAMPLES).tolist()
+    chosen = review.named(images) or review.samples(_SAMPLES)
     history, classes, headline = run.read_history(), review.records.classes, review.model.task.headline
 
     def chart(name: str, image: Image.Image) -> str:
@@ -67,7 +67,8 @@ def write_report(
             if key in metrics
         ],
         per_class=metrics["per_class"],
-        columns=wording.COLUMNS,
+        columns=wording.COLUMNS | review.model.task.column_titles,
+        confusion_unit=review.model.task.confusion_unit,
         best_epoch=history["best_epoch"],
         epochs=len(history["epochs"]),
         curves=chart("loss-curves", plots.learning_curves(history["epochs"], headline)),

@@ -60,6 +60,13 @@ class Review:
             )
         return [index[loose(image_stem(name))] for name in names]
 
+    def samples(self, count: int) -> list[int]:
+        """Evenly spread images, of which at most a quarter hold no object."""
+        has_object = self.records.object_counts() > 0
+        empty = min(count // 4, round(count * (1 - has_object.mean())))
+        groups = ((np.flatnonzero(has_object), count - empty), (np.flatnonzero(~has_object), empty))
+        return [at for rows, size in groups if len(rows) for at in rows[self.records[rows].spread(size)].tolist()]
+
     def worst(self, count: int) -> list[int]:
         """Half for the surest wrong detections, half for the largest missed objects."""
         kept = self.detections[self.detections.score >= self.min_score]

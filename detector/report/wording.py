@@ -69,6 +69,7 @@ COLUMNS = {
     "voc07_ap": "AP (VOC 2007)",
     "voc_ap": "AP (all points)",
     "ap": "AP",
+    "localization_ap": "Localization AP, as drawn below",
     "precision": "Share of detections correct",
     "recall": "Share of true ones found",
     "precision_at_10": "Correct, of each image's top 10",

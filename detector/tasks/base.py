@@ -72,6 +72,8 @@ class Task(nn.Module, ABC):
     headline: ClassVar[str] = "voc07_map"  # the metric that chooses the best model; higher is better
     has_boxes: ClassVar[bool] = True
     one_each: ClassVar[bool] = False  # every candidate is an answer, with no NMS
+    confusion_unit: ClassVar[str] = "images"  # what its confusion matrix counts
+    column_titles: ClassVar[dict[str, str]] = {}  # for per-class figures that mean something of its own
     noise = 0  # uniform draws that a training sample brings along
 
     def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:

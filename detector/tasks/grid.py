@@ -12,7 +12,7 @@ from detector.data.samples import Batch
 from detector.model.boxes import area, centres, clipped, giou_loss, image_fractions, iou, sides, take
 from detector.model.layers import WIDTH, Answer, Maps, Neck, mlp
 from detector.settings import Learning, number
-from detector.tasks.base import Candidates, Output, Task, Totals
+from detector.tasks.base import Candidates, Output, Task, Totals, ratio
 
 _CELLS_PER_OBJECT = 8  # about how many hold a typical object
 _DIRECT_SCALE = 0.2  # slows the shortcut from backbone to classes, which has many inputs
@@ -86,6 +86,8 @@ def best_candidates(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 class GridTask(Task):
+    confusion_unit = "cells of the grid"
+
     def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         self.neck = Neck(maps, number(settings.grid_stride))
@@ -116,7 +118,8 @@ class GridTask(Task):
         # Quality focal loss: a cell's score should be the IoU of its box, so that better boxes rank higher.
         guessed = image_fractions(boxes, batch.shape) if units == "fractions" else boxes
         is_true = (labels[..., None] == torch.arange(self.classes, device=labels.device)) & held[..., None]
-        quality = is_true * iou(guessed.detach(), true_boxes)[..., None]
+        fit = iou(guessed.detach(), true_boxes)
+        quality = is_true * fit[..., None]
         scores = logits.sigmoid()
         focal = functional.binary_cross_entropy_with_logits(logits, quality, reduction="none") * (scores - quality) ** 2
         class_loss = (focal.sum(-1) * torch.where(held, weights, ~unsure)).sum()
@@ -130,7 +133,12 @@ class GridTask(Task):
         confusion = self.confusion(
             torch.where(held, labels, NOTHING), torch.where(best > 0.3, predicted, NOTHING), ~unsure
         )
-        return {"cell_class": class_loss / normaliser, "cell_box": box_loss / normaliser}, {"confusion": confusion}
+        right = held & (best > 0.3) & (predicted == labels)
+        counts = {"confusion": confusion, "iou_and_cells": torch.stack([(fit * right).sum(), right.float().sum()])}
+        return {"cell_class": class_loss / normaliser, "cell_box": box_loss / normaliser}, counts
+
+    def summary(self, counts: dict[str, Tensor]) -> dict[str, float | None]:
+        return {"mean_iou": ratio(*counts.get("iou_and_cells", torch.zeros(2)))}
 
     def candidates(self, output: Output, batch: Batch) -> Candidates:
         scores, cells, labels = best_candidates(

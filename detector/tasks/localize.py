@@ -1,7 +1,7 @@
 """One object of one class: is it there, and where?"""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,6 +27,11 @@ class LocalizeTask(Task):
 
     headline = "localization_ap"
     one_each = True
+    column_titles: ClassVar = {
+        "ap": "Presence AP",
+        "precision": 'Share of "present" answers correct',
+        "recall": "Share of present objects noticed",
+    }
 
     def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
@@ -123,8 +128,9 @@ class LocalizeTask(Task):
             "precision": share((said & present).sum(), said.sum()),
             "recall": share((said & present).sum(), len(truth)),
         }
+        figures["localization_ap"] = all_point_ap(scores, fit >= MATCH_IOU, len(truth))
         return {
-            "localization_ap": all_point_ap(scores, fit >= MATCH_IOU, len(truth)),
+            "localization_ap": figures["localization_ap"],
             "presence_accuracy": float((said == present).mean()),
             "presence_ap": figures["ap"],
             "mean_iou": share(fit.sum(), len(truth)),

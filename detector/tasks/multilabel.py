@@ -31,6 +31,7 @@ class MultilabelTask(Task):
     headline = "map"
     has_boxes = False
     one_each = True
+    confusion_unit = "labels"
 
     def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)

@@ -32,6 +32,8 @@ def _given(batch: Batch) -> Output:
 
 
 class RegionTask(Task):
+    confusion_unit = "regions"
+
     def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         self.proposer: GridTask | None = None

@@ -44,7 +44,8 @@ class Hardware:
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
         backbone, head = (str(dtype).removeprefix("torch.") for dtype in (self.backbone_dtype, self.head_dtype))
-        return f"{name}, {torch.get_num_threads()} threads, backbone {backbone}, head {head}"
+        threads = torch.get_num_threads()
+        return f"{name}, {threads} thread{'s' * (threads > 1)}, backbone {backbone}, head {head}"
 
 
 def usable_cpus() -> int:

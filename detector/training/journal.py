@@ -145,7 +145,7 @@ class Journal:
     def log_review(self, review: Review, step: int) -> None:
         """Sample detections and precision-recall curves of the chosen model."""
         assert self.board
-        for index in review.records.spread(_SAMPLE_PICTURES).tolist():
+        for index in review.samples(_SAMPLE_PICTURES):
             picture = review.picture(index)
             self.board.picture(f"detections/{picture.name}", captioned(picture.image, picture.caption), step)
         for name, (scores, correct, positives) in review.rankings().items():

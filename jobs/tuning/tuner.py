@@ -117,8 +117,9 @@ class _Bookkeeper(tune.Callback):
         self._changed(ours)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        lines = str(trial.get_error() or "").strip().splitlines() or ["for no known reason"]
-        self._close(trial, "failed", f"It crashed: {lines[-1]}")
+        # Not get_error(), which reads a copy that Tune makes only now and then.
+        cause = Path(trial.error_file).read_text().strip().splitlines()[-1]
+        self._close(trial, "failed", f"It crashed: {cause}")
 
     def _close(self, trial: Any, state: TrialState, message: str) -> None:
         if trial.trial_id not in self._closed:  # by now the trial's next stretch may be under way
