@@ -12,11 +12,15 @@ import pytest
 import torch
 from formats import read
 from helpers import DETECTOR, TINY, cli, metrics, model_weights, ok, plain_iou, refused
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import detector
 from detector import Detector
 from detector.data.images import read_image
+from detector.data.pixels import cut_views
+from detector.data.views import Framing
 
 
 def test_the_model_file_alone_predicts_offline(trained, shapes, tmp_path):
@@ -138,9 +142,24 @@ def test_onnx_gives_torchs_detections(real_data, shapes, flags):
     session, model = onnxruntime.InferenceSession("run/model.onnx"), Detector.load("run", device="cpu")
     for path in [*sorted(real_data.glob("voc-mini/JPEGImages/*"))[:4], shapes / "JPEGImages/test0001.jpg"]:
         boxes, scores, labels = session.run(None, {"image": read_image(path)})
-        for found in model.predict(path, min_score=0)[0].found[:3]:
+        for found in model.predict(path, min_score=0)[0].found[:10]:
             same = (np.abs(scores - found.score) < 1e-3) & (labels == model.classes.index(found.label))
             assert (same & ((np.abs(boxes - found.box).max(1) < 0.5) if found.box else True)).any()
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="torch resizes in floats")
+@given(st.integers(1, 900), st.integers(1, 900), st.sampled_from(["whole", "square", "center"]))
+def test_onnx_frames_an_image_byte_for_byte(width, height, fit):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from detector.model.export import chained, framing_graphs
+
+    framing, image = (
+        Framing(fit, 98, 14, 0.875),
+        np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8),
+    )
+    session = onnxruntime.InferenceSession(chained(*framing_graphs(framing)).SerializeToString())
+    expected = cut_views(image, (width, height), [framing.view(width, height)])
+    np.testing.assert_array_equal(session.run(None, {"image": image})[0], expected)
 
 
 def test_the_report_in_a_browser(own_shapes, tmp_path):

@@ -42,42 +42,72 @@ class _Core(nn.Module):
         return boxes[0], scores[0], labels[0]
 
 
-def _framing_graph(framing: Framing) -> str:
-    """`Framing.view` and `cut_views`. Width first, then height, each rounded: as torch resizes bytes."""
+def _window_graph(framing: Framing) -> str:
+    """`Framing.view`, and the pixels in its window."""
     steps = range(-MOST_ASPECT_STEPS, MOST_ASPECT_STEPS + 1)
     shapes = ", ".join("{}, {}".format(*framing.shape(round(1e6 * ASPECT_STEP**step), 10**6)) for step in steps)
     window = "sides = Identity(size)"
     if framing.fit == "center":
-        window = "shorter = ReduceMin(size) share = Mul(shorter, crop) side = Round(share) sides = Expand(side, pair)"
+        window = f"""crop = Constant<value = double {{{framing.crop_share}}}>() pair = Shape(size)
+        shorter = ReduceMin(size) share = Mul(shorter, crop) side = Round(share) sides = Expand(side, pair)"""
     return f"""{_HEADER}
-    framing (uint8[height, width, 3] image) => (uint8[1, 3, rows, columns] framed_image, float[4] scale,
-    float[4] origin,
-    float[4] limit)
-    <int64[{len(steps)}, 2] shapes = {{{shapes}}}, double step = {{{np.log(ASPECT_STEP)}}},
-    double most = {{{MOST_ASPECT_STEPS}.0}},
-     double crop = {{{framing.crop_share}}}, double halve = {{0.5}}, float half = {{0.5}}, int64[1] pair = {{2}},
-     int64[1] first = {{0}},
-     int64[1] second = {{1}}, int64[4] xyxy = {{1, 0, 1, 0}}, int64 zero = {{0}}, int64 one = {{1}}> {{
+    window (uint8[height, width, 3] image)
+    => (uint8[h, w, 3] cut, double rows, double columns, float[4] scale, float[4] origin, float[4] limit)
+    <double[{len(steps)}, 2] shapes = {{{shapes}}}, double step = {{{np.log(ASPECT_STEP)}}},
+     double most = {{{MOST_ASPECT_STEPS}.0}}, double half = {{0.5}}, int64[4] xyxy = {{1, 0, 1, 0}},
+     int64 zero = {{0}}, int64 one = {{1}}> {{
         whole_size = Shape<end = 2>(image) size = Cast<to = 11>(whole_size)
         h = Gather(size, zero) w = Gather(size, one) aspect = Div(w, h) log_aspect = Log(aspect)
         steps = Div(log_aspect, step) nearest = Round(steps) least = Neg(most) kept = Clip(nearest, least, most)
         place = Add(kept, most) row = Cast<to = 7>(place) shape = Gather(shapes, row)
+        rows = Gather(shape, zero) columns = Gather(shape, one)
         {window}
-        spare = Sub(size, sides) margin = Mul(spare, halve) start = Floor(margin) end = Add(start, sides)
+        spare = Sub(size, sides) margin = Mul(spare, half) start = Floor(margin) end = Add(start, sides)
         starts = Cast<to = 7>(start) ends = Cast<to = 7>(end) cut = Slice(image, starts, ends)
-        planes = Transpose<perm = [2, 0, 1]>(cut) stacked = Unsqueeze(planes, first) values = Cast<to = 1>(stacked)
-        new_height = Gather(shape, first) new_width = Gather(shape, second)
-        three = Shape<end = 3>(values) wide_shape = Concat<axis = 0>(three, new_width)
-        wide = Resize<mode = "linear", antialias = 1, exclude_outside = 1>(values, , , wide_shape)
-        wide_up = Add(wide, half) wide_bytes = Floor(wide_up)
-        two = Shape<end = 2>(values) full_shape = Concat<axis = 0>(two, shape)
-        full = Resize<mode = "linear", antialias = 1, exclude_outside = 1>(wide_bytes, , , full_shape)
-        full_up = Add(full, half) framed_image = Cast<to = 2>(full_up)
-        view_size = Cast<to = 11>(shape) ratio = Div(sides, view_size)
-        scale4 = Gather(ratio, xyxy) scale = Cast<to = 1>(scale4)
+        ratio = Div(sides, shape) scale4 = Gather(ratio, xyxy) scale = Cast<to = 1>(scale4)
         origin4 = Gather(start, xyxy) origin = Cast<to = 1>(origin4)
         limit4 = Gather(size, xyxy) limit = Cast<to = 1>(limit4)
     }}"""
+
+
+def _resizing_graph(source: str, length: str, target: str) -> str:
+    """Swap the first two axes and resize the new first one, in the 16-bit fixed point that torch resizes bytes in.
+
+    ONNX's own Resize is one level off in a few pixels, which is enough to move a score by 0.001.
+    """
+    return f"""{_HEADER}
+    resizing (uint8[a, b, 3] {source}, double {length}) => (uint8[c, a, 3] {target})
+    <double zero = {{0.0}}, double half = {{0.5}}, double one = {{1.0}}, double two = {{2.0}},
+     double full = {{32767.5}}, double log_two = {{{np.log(2)}}}, double most_bits = {{22.0}},
+     int64 first = {{0}}, int64[1] second = {{1}}, int64[2] last_two = {{2, 3}}, int32 white = {{255}}> {{
+        lines = Transpose<perm = [1, 0, 2]>({source}) shape = Shape(lines) count = Gather(shape, first)
+        old = Cast<to = 11>(count) step = Div(old, {length}) reach = Max(step, one)
+        numbers = Range(zero, {length}, one) column = Unsqueeze(numbers, second) middle = Add(column, half)
+        centre = Mul(middle, step) edge = Sub(centre, reach) edge_up = Add(edge, half) start = Floor(edge_up)
+        span = Mul(reach, two) taps = Add(span, one) offsets = Range(zero, taps, one) tap = Add(start, offsets)
+        last = Sub(old, one) inside = Clip(tap, zero, last) is_inside = Equal(tap, inside) mask = Cast<to = 11>(is_inside)
+        tap_middle = Add(tap, half) gap = Sub(tap_middle, centre) distance = Abs(gap) far = Div(distance, reach)
+        near = Sub(one, far) tent = Max(near, zero) raw = Mul(tent, mask) total = ReduceSum(raw, second)
+        weights = Div(raw, total) heaviest = ReduceMax<keepdims = 0>(weights) room = Div(full, heaviest)
+        log_room = Log(room) room_bits = Div(log_room, log_two) fitting = Floor(room_bits)
+        bits = Min(fitting, most_bits) unit = Pow(two, bits) scaled = Mul(weights, unit) scaled_up = Add(scaled, half)
+        whole_weights = Cast<to = 6>(scaled_up) factors = Unsqueeze(whole_weights, last_two)
+        places = Cast<to = 7>(inside) bytes = Gather(lines, places) values = Cast<to = 6>(bytes)
+        terms = Mul(values, factors) sums = ReduceSum<keepdims = 0>(terms, second)
+        whole_unit = Cast<to = 6>(unit) half_unit = Mul(unit, half) rounding = Cast<to = 6>(half_unit)
+        sums_up = Add(sums, rounding) levels = Div(sums_up, whole_unit) capped = Min(levels, white)
+        {target} = Cast<to = 2>(capped)
+    }}"""
+
+
+def framing_graphs(framing: Framing) -> list[str]:
+    """From an image to `framed_image`, as `cut_views` gives it."""
+    planes = f"""{_HEADER}
+    planes (uint8[h, w, 3] resized) => (uint8[1, 3, h, w] framed_image) <int64[1] first = {{0}}> {{
+        channels = Transpose<perm = [2, 0, 1]>(resized) framed_image = Unsqueeze(channels, first)
+    }}"""
+    resizing = [_resizing_graph("cut", "columns", "narrowed"), _resizing_graph("narrowed", "rows", "resized")]
+    return [_window_graph(framing), *resizing, planes]
 
 
 def _ending_graph(model: Model) -> str:
@@ -110,8 +140,9 @@ def _ending_graph(model: Model) -> str:
     }}"""
 
 
-def _chained(*parts: onnx.ModelProto) -> onnx.ModelProto:
+def chained(*graphs: onnx.ModelProto | str) -> onnx.ModelProto:
     """One graph, in which each part's inputs are earlier parts' outputs of the same name."""
+    parts = [onnx.parser.parse_model(each) if isinstance(each, str) else each for each in graphs]
     nodes: list[onnx.NodeProto] = []
     weights = []
     for index, part in enumerate(parts):
@@ -153,8 +184,7 @@ def export_onnx(model: Model, path: Path) -> None:
             verbose=False,
         )
     assert program
-    before, after = (onnx.parser.parse_model(text) for text in (_framing_graph(framing), _ending_graph(model)))
-    graph = _chained(before, program.model_proto, after)
+    graph = chained(*framing_graphs(framing), program.model_proto, _ending_graph(model))
     onnx.helper.set_model_props(
         graph, {"classes": json.dumps(model.classes), "min_score": str(model.blueprint.min_score)}
     )
