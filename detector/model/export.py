@@ -156,6 +156,8 @@ def chained(*graphs: onnx.ModelProto | str) -> onnx.ModelProto:
         for weight in part.graph.initializer:
             weight.name = weight.name if weight.name in ports else f"{index}/{weight.name}"
             weights.append(weight)
+    used = {name for node in nodes for name in node.input}  # onnxruntime warns of each other weight
+    weights = [weight for weight in weights if weight.name in used]
     graph = onnx.helper.make_graph(nodes, "detector", parts[0].graph.input, parts[-1].graph.output, weights)
     return onnx.helper.make_model(graph, ir_version=parts[0].ir_version, opset_imports=parts[0].opset_import)
 
