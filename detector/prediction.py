@@ -91,7 +91,7 @@ class Detector:
         min_score: float | None = None,
         on_error: Callable[[UserError], None] | None = None,
     ) -> Iterator[Prediction]:
-        """As `predict`, a few images at a time. With `on_error`, an unreadable image is passed to it and skipped."""
+        """As `predict`, in bounded memory. With `on_error`, an unreadable image is passed to it and skipped."""
         # An image's crops take as much memory as hundreds of images.
         pending, window = each_image(images), 8 if self.model.framing.fit == "regions" else _IMAGES_AT_ONCE
         with ThreadPoolExecutor(min(self.hardware.cpus, 8)) as pool:

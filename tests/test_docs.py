@@ -11,7 +11,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, cli, local_slurm
+from helpers import ROOT, TINY, cli, local_slurm, spawn, until
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TRAINS = ("train", "submit", "sweep")
@@ -54,6 +54,41 @@ def test_the_cluster_guides_commands(slurm, shapes):
         assert result.code == 0, (words, result.err)
     Path("profile.toml").write_text(blocks("toml", "cluster")[0])
     assert "--gres=gpu:a100:1" in cli("submit", "--profile", "profile.toml", "--dry-run").out
+
+
+def test_the_commands_of_sweeps_torchrun_and_tensorboard(offline, shapes):
+    sweeps = [words for words in commands(shapes, "sweeps") if words[0] == "sweep"]
+    assert len(sweeps) == 3
+    with local_slurm(offline) as configuration:
+        environment = os.environ | {"SLURM_CONF": configuration}
+        for words in sweeps:
+            process = spawn(*words, "--trials", 2, "--concurrent", 1, before=offline, env=environment)
+            output = process.communicate()[0]
+            assert process.returncode == 0, output
+            assert "Best: trial" in output, output
+
+    def program(name):
+        (line,) = (line for line in "".join(blocks("sh", "README", "runs")).splitlines() if line.startswith(name))
+        return [
+            *offline,
+            f"{sysconfig.get_path('scripts')}/{name}",
+            *shlex.split(line.replace("DATA", str(shapes)))[1:],
+        ]
+
+    subprocess.run([*program("torchrun"), *TINY], check=True)
+    assert "2 ranks" in Path("runs/two/log.txt").read_text()
+    fetch = "import urllib.request as web; print(web.urlopen('http://localhost:6006/data/runs').read())"
+    with subprocess.Popen(program("tensorboard")) as board:
+        try:
+            until(
+                lambda: (
+                    b"sweep/tensorboard/001"
+                    in subprocess.run([*offline, sys.executable, "-c", fetch], capture_output=True).stdout
+                ),
+                seconds=90,
+            )
+        finally:
+            board.terminate()
 
 
 def test_every_link_leads_somewhere():
