@@ -26,8 +26,9 @@ demo: install
 	@echo
 	@echo "Open runs/demo/report.html, or see the curves with: $(BIN)/tensorboard --logdir runs"
 
+# The Slurm and Ray tests mostly wait, so three processes suit two cores.
 test: .venv/installed-tools
-	$(BIN)/pytest --numprocesses 2 $(PYTEST)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(PYTEST)
 
 lint: .venv/installed-tools
 	$(BIN)/ruff check .
