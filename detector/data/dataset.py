@@ -14,6 +14,7 @@ from detector.data.downloads import ARCHIVES, voc_folder
 from detector.data.layout import Layout, split_name
 from detector.data.records import Records, merged_classes
 from detector.errors import UserError
+from detector.garbage import no_garbage_collection
 from detector.settings import Source
 
 READERS = {"voc": voc, "coco": coco, "yolo": yolo, "course": course}
@@ -50,6 +51,7 @@ def absolute(data: tuple[str, ...]) -> tuple[str, ...]:
     )
 
 
+@no_garbage_collection()
 def open_dataset(source: Source, cache: Path, with_images: bool = True) -> Dataset:
     """Read the annotations and the images' headers. Broken files are listed in `problems`, not raised."""
     if not source.data:

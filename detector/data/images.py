@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -67,9 +68,14 @@ def why_unreadable(error: Exception) -> str:
     return describe(error)
 
 
-def _open(path: str | Path) -> Image.Image:
+@cache
+def _known_formats() -> list[str]:
     Image.init()
-    return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _open(path: str | Path) -> Image.Image:
+    return Image.open(path, formats=_known_formats())
 
 
 def _orientation(image: Image.Image) -> int:

@@ -31,7 +31,9 @@ def split_in(text: str) -> str | None:
 
 
 def stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
+    """As `Path.stem`, which is ten times too slow for a data set's file names."""
+    name = path.rpartition(os.sep)[2]
+    return name.rpartition(".")[0] or name
 
 
 def image_stem(name: str) -> str:

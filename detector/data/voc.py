@@ -86,14 +86,13 @@ def _listed_splits(layout: Layout, files: list[str], problems: list[Problem]) ->
         if lines and "_" in stem(path) and all(line.split()[1:] in (["1"], ["0"], ["-1"]) for line in lines[:20]):
             continue
         devkit = os.path.dirname(os.path.dirname(os.path.dirname(path))) + os.sep
-        members = splits.setdefault(split_name(stem(path)), [])
+        members = splits.setdefault(split := split_name(stem(path)), [])
         for name in dict.fromkeys(map(image_stem, lines)):
             found = [each for each in by_name.get(loose(name), []) if each.startswith(devkit)]
-            members += [each for each in found if stem(each) == name][:1] or found[:1]
+            members += found if len(found) < 2 else [max(found, key=lambda each: stem(each) == name)]
             if not found:
                 # Test lists are often published without their annotations.
-                fatal = split_name(stem(path)) != "test"
-                problems.append(Problem(path, f"it lists {name!r}, which has no XML file", fatal))
+                problems.append(Problem(path, f"it lists {name!r}, which has no XML file", split != "test"))
     return {name: members for name, members in splits.items() if members}
 
 
@@ -119,8 +118,8 @@ def _text(fields: dict[str, Element], tag: str) -> str:
 def _number(fields: dict[str, Element], tag: str) -> float:
     """NaN if it is missing or no number."""
     try:
-        return float(_text(fields, tag))
-    except ValueError:
+        return float(fields[tag].text or "")
+    except (KeyError, ValueError):
         return math.nan
 
 
@@ -131,15 +130,16 @@ def _annotation(path: str, layout: Layout, with_images: bool, problems: list[Pro
         return None
     fields = _children(root)
     # Files get renamed and <filename> does not, so the XML file's own name comes first.
-    image = layout.find_image(stem(path), path) or layout.find_image(_text(fields, "filename"), path)
+    name = stem(path)
+    image = layout.find_image(name, path) or layout.find_image(_text(fields, "filename"), path)
     if with_images and not image:
-        problems.append(Problem(path, f"its image is missing: none is named {stem(path)!r}", fatal=True))
+        problems.append(Problem(path, f"its image is missing: none is named {name!r}", fatal=True))
     size = _children(fields["size"]) if "size" in fields else {}
     width, height = _number(size, "width"), _number(size, "height")
     elements = [child for child in root if child.tag.lower() == "object"]
     objects = [_object(element, number) for number, element in enumerate(elements, 1)]
     return Annotation(
-        path, image_stem(stem(path)), image, (width, height) if math.isfinite(width + height) else (0, 0), objects
+        path, image_stem(name), image, (width, height) if math.isfinite(width + height) else (0, 0), objects
     )
 
 

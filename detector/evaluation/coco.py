@@ -1,33 +1,20 @@
 """COCO's AP, from faster-coco-eval."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from io import StringIO
 
 import numpy as np
 
 from detector.data.records import Records
 from detector.evaluation.detections import Detections
+from detector.garbage import no_garbage_collection
 
 
 def as_xywh(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([boxes[..., :2], boxes[..., 2:] - boxes[..., :2]], axis=-1)
 
 
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """The library wants a dict and a list for each box. Searching those for cycles takes longer than the scoring."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_no_garbage_collection()
+@no_garbage_collection()
 def coco_metrics(detections: Detections, records: Records) -> dict[str, float | None]:
     from faster_coco_eval import COCO, COCOeval_faster
 

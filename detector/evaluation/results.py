@@ -14,8 +14,10 @@ from detector.data.voc import from_devkit
 from detector.errors import UserError
 from detector.evaluation.detections import Detections
 from detector.files import MAX_LARGE_FILE_BYTES, parse_file
+from detector.garbage import no_garbage_collection
 
 
+@no_garbage_collection()
 def read_devkit(path: Path, records: Records, split: str) -> tuple[Detections, Records]:
     """One `comp4_det_test_CLASS.txt` or a folder of them.
 
