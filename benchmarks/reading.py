@@ -65,7 +65,9 @@ def worker_memory(folder: Path) -> list[int]:
 def main(voc: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         small, large = Path(name, "small"), Path(name, "large")
-        print((result := measure(sys.executable, "-c", OPEN, voc)).output.strip(), "| process:", result, flush=True)
+        for files in ("as they are", "just read, so in memory"):
+            result = measure(sys.executable, "-c", OPEN, voc)
+            print(f"files {files}: {result.output.strip()} | process: {result}", flush=True)
         for folder, images in ((small, 12_000), (large, 120_000)):
             write_coco(folder, images, images * 15 // 2)
             print(

@@ -5,7 +5,7 @@ from io import StringIO
 
 import numpy as np
 
-from detector.data.records import Records
+from detector.data.records import Boxes, Records
 from detector.evaluation.detections import Detections
 from detector.garbage import no_garbage_collection
 
@@ -25,29 +25,25 @@ def coco_metrics(detections: Detections, records: Records) -> dict[str, float | 
     # COCO breaks ties between scores by image id, so our numbers must keep the order of the file's own.
     image_ids = np.argsort(np.lexsort((records.numbers, np.char.str_len(records.numbers))))
 
-    def collection(images: np.ndarray, boxes: np.ndarray, **columns: np.ndarray) -> COCO:
-        columns |= {"id": np.arange(1, len(boxes) + 1), "image_id": image_ids[images], "bbox": as_xywh(boxes)}
-        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    def collection(boxes: Boxes | Detections, key: str, values: np.ndarray, areas: np.ndarray) -> COCO:
+        columns = (image_ids[boxes.image], as_xywh(boxes.xyxy), boxes.label, values, areas)
+        rows = enumerate(zip(*(column.tolist() for column in columns), strict=True), 1)
         return COCO(
             {
                 "images": [{"id": index} for index in range(len(records))],
                 "categories": [{"id": label} for label in range(len(records.classes))],
-                "annotations": [dict(zip(columns, row, strict=True)) for row in rows],
+                "annotations": [
+                    {"id": number, "image_id": image, "bbox": box, "category_id": label, key: value, "area": area}
+                    for number, (image, box, label, value, area) in rows
+                ],
             }
         )
 
-    # COCO has no "difficult". It ignores a box whose area is out of range in just that way.
-    area = np.where(truth.ignored, -1, 1)
     with redirect_stdout(StringIO()):
         evaluation = COCOeval_faster(
-            collection(truth.image, truth.xyxy, category_id=truth.label, iscrowd=truth.crowd.astype(int), area=area),
-            collection(
-                detections.image,
-                detections.xyxy,
-                category_id=detections.label,
-                score=detections.score,
-                area=np.ones(len(detections)),
-            ),
+            # COCO has no "difficult". It ignores a box whose area is out of range in just that way.
+            collection(truth, "iscrowd", truth.crowd.astype(int), np.where(truth.ignored, -1, 1)),
+            collection(detections, "score", detections.score, np.ones(len(detections), int)),
             "bbox",
         )
         evaluation.params.areaRng, evaluation.params.areaRngLbl, evaluation.params.maxDets = [[0, 1e10]], ["all"], [100]

@@ -78,7 +78,8 @@ def match_in_turn(detections: Detections, truth: Boxes) -> Matches:
         np.zeros(len(truth), bool),
     )
     ignored[detection[truth.ignored[true]]] = True
-    ranks = detections.ranks()[detection]
+    involved, place = np.unique(detection, return_inverse=True)
+    ranks = detections[involved].ranks()[place]
     for rank in np.unique(ranks):  # all images at once
         free = np.flatnonzero((ranks == rank) & ~found[true] & ~truth.ignored[true])
         chosen = free[_firsts(detection[free])]
