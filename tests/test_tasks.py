@@ -152,8 +152,8 @@ def test_features_make_a_tensor_dataset(shapes, flags, shapes_after_rows):
         assert torch.equal(saved["boxes"].any(1), saved["labels"] > 0)
 
 
-@pytest.mark.parametrize("recipe", ["classic-grid", "classic-localize", "classic-multilabel"])
-def test_classic_recipes_run(shapes, recipe):
+@pytest.mark.parametrize("recipe", ["fast", "classic-grid", "classic-localize", "classic-multilabel"])
+def test_recipes_run(shapes, recipe):
     ok("train", "--recipe", recipe, "--data", shapes, "--classes", "square", "--debug", "--out", "run")
     assert np.isfinite(metrics("run")["last_loss"])
 
