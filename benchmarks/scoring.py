@@ -19,9 +19,8 @@ def main(data: str, folder: str) -> None:
     detections, records = read_devkit(Path(folder), records, "test")
     loaded = time.monotonic()
     score = detection_metrics(detections, records)["voc07_map"]
-    print(
-        f"{len(detections):,} detections: loaded in {loaded - started:.2f} s, {score:.6f} in {time.monotonic() - loaded:.2f} s"
-    )
+    seconds = time.monotonic() - loaded
+    print(f"{len(detections):,} detections: loaded in {loaded - started:.2f} s, {score:.6f} in {seconds:.2f} s")
 
 
 if __name__ == "__main__":

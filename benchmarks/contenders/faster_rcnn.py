@@ -1,7 +1,7 @@
 """torchvision's Faster R-CNN, slimmed so that it learns as much as it can in minutes.
 
-A frozen backbone under a 128-channel FPN on its last two stages, anchors for 320 px, 64 regions an image, a 512-wide box
-head, flips, batches of like shape, bf16, and AdamW on a cosine schedule that ends with the clock.
+A frozen backbone under a 128-channel FPN on its last two stages, anchors for 320 px, 64 regions an image, a 512-wide
+box head, flips, batches of like shape, bf16, and AdamW on a cosine schedule that ends with the clock.
 """
 
 import itertools

@@ -85,7 +85,7 @@ def _resizing_graph(source: str, length: str, target: str) -> str:
         numbers = Range(zero, {length}, one) column = Unsqueeze(numbers, second) middle = Add(column, half)
         centre = Mul(middle, step) edge = Sub(centre, reach) edge_up = Add(edge, half) start = Floor(edge_up)
         span = Mul(reach, two) taps = Add(span, one) offsets = Range(zero, taps, one) tap = Add(start, offsets)
-        last = Sub(old, one) inside = Clip(tap, zero, last) is_inside = Equal(tap, inside) mask = Cast<to = 11>(is_inside)
+        last = Sub(old, one) inside = Clip(tap, zero, last) real = Equal(tap, inside) mask = Cast<to = 11>(real)
         tap_middle = Add(tap, half) gap = Sub(tap_middle, centre) distance = Abs(gap) far = Div(distance, reach)
         near = Sub(one, far) tent = Max(near, zero) raw = Mul(tent, mask) total = ReduceSum(raw, second)
         weights = Div(raw, total) heaviest = ReduceMax<keepdims = 0>(weights) room = Div(full, heaviest)
