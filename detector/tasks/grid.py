@@ -130,14 +130,14 @@ class GridTask(Task):
         )
         normaliser = _CELLS_PER_OBJECT * totals.objects
         best, predicted = scores.detach().max(-1)
-        confusion = self.confusion(
-            torch.where(held, labels, NOTHING), torch.where(best > 0.3, predicted, NOTHING), ~unsure
-        )
-        right = held & (best > 0.3) & (predicted == labels)
+        predicted = torch.where(best > 0.3, predicted, NOTHING)
+        confusion = self.confusion(torch.where(held, labels, NOTHING), predicted, ~unsure)
+        right = held & (predicted == labels)
         counts = {"confusion": confusion, "iou_and_cells": torch.stack([(fit * right).sum(), right.float().sum()])}
         return {"cell_class": class_loss / normaliser, "cell_box": box_loss / normaliser}, counts
 
     def summary(self, counts: dict[str, Tensor]) -> dict[str, float | None]:
+        # A checkpoint's counts from before this figure existed lack it.
         return {"mean_iou": ratio(*counts.get("iou_and_cells", torch.zeros(2)))}
 
     def candidates(self, output: Output, batch: Batch) -> Candidates:
