@@ -1,5 +1,6 @@
-"""A pause in Python's search for reference cycles."""
+"""Keeping Python's search for reference cycles from slowing the work."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,3 +16,9 @@ def no_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. Importing torch makes half a million lasting objects, searched over and over."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # or they are searched again as it ends

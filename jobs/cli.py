@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from detector import __version__
 from detector.errors import Stopped, TrainingError, UserError
+from detector.garbage import collect_garbage_rarely
 from slurm.errors import SlurmError
 
 # Each is a module here with `main(arguments) -> exit code`, imported only when it is called.
@@ -51,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Read when torch loads; ranks and jobs inherit it.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # for the few operations that Apple's GPUs lack
+    if arguments is None:  # the process is ours
+        collect_garbage_rarely()
     try:
         return importlib.import_module(f"jobs.{command}_command").main(rest)
     except (UserError, SlurmError) as error:

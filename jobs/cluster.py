@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from detector.errors import Stopped, TrainingError, UserError
+from detector.garbage import collect_garbage_rarely
 from detector.settings import Compute, cache_folder
 from detector.training.launch import Seat
 from slurm import commands
@@ -97,7 +98,8 @@ def seat_of(allocation: Allocation) -> Seat:
 
 @contextmanager
 def as_job(work_done: Callable[[], int]) -> Iterator[None]:
-    """The library's endings in the cluster's terms."""
+    """A task's whole work, with the library's endings in the cluster's terms."""
+    collect_garbage_rarely()
     try:
         yield
     except Stopped:

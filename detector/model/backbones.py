@@ -132,7 +132,8 @@ def _from_timm(name: str, maps: int, weights: Path | None, size: int) -> Backbon
     config = timm.get_pretrained_cfg(timm_name(name)) or PretrainedCfg()
     backbone = Backbone(config.mean, config.std, config.crop_pct)
     if timm.models.is_model_in_modules(timm_name(name), ("vision_transformer", "deit")):
-        _add_blocks(backbone, create(weights, num_classes=0, dynamic_img_size=True), maps or 2)
+        # Drawing first weights takes half a second, and they never train: pretrained ones replace them.
+        _add_blocks(backbone, create(weights, num_classes=0, dynamic_img_size=True, weight_init="skip"), maps or 2)
         return backbone
     options: dict[str, Any] = {"features_only": True}
     backbone.is_fixed = config.fixed_input_size
