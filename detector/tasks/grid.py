@@ -29,6 +29,13 @@ class Assignment(NamedTuple):
         return torch.zeros_like(batch.boxes[..., 0]).scatter_add_(1, self.owner, self.held.float())
 
 
+class CellLosses(NamedTuple):
+    terms: dict[str, Tensor]
+    assignment: Assignment
+    labels: Tensor  # (B, cells) of the object that a cell holds
+    fit: Tensor  # (B, cells) the IoU of its box with that object's
+
+
 def cell_centres(grid: tuple[int, int], shape: tuple[int, int], device: torch.device) -> Tensor:
     """(cells, 2) x and y in the pixels of a view of `shape`, row by row."""
     y, x = (
@@ -105,7 +112,7 @@ class GridTask(Task):
         direct = functional.interpolate(direct, grid.shape[2:]).flatten(2).mT
         return {"grid": grid, "cell_logits": raw[..., : self.classes] + direct * _DIRECT_SCALE, "cell_boxes": boxes}
 
-    def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def cell_losses(self, output: Output, batch: Batch, totals: Totals) -> CellLosses:
         logits, boxes = output["cell_logits"], output["cell_boxes"]
         grid, units = (output["grid"].shape[2], output["grid"].shape[3]), self.settings.grid_box_loss
         owner, held, unsure = assignment = assign(batch, grid, self.settings.cells, self.settings.conflict)
@@ -120,8 +127,8 @@ class GridTask(Task):
         is_true = (labels[..., None] == torch.arange(self.classes, device=labels.device)) & held[..., None]
         fit = iou(guessed.detach(), true_boxes)
         quality = is_true * fit[..., None]
-        scores = logits.sigmoid()
-        focal = functional.binary_cross_entropy_with_logits(logits, quality, reduction="none") * (scores - quality) ** 2
+        misses = (logits.sigmoid() - quality) ** 2
+        focal = functional.binary_cross_entropy_with_logits(logits, quality, reduction="none") * misses
         class_loss = (focal.sum(-1) * torch.where(held, weights, ~unsure)).sum()
 
         box_errors = 2 * giou_loss(guessed, true_boxes) if units == "giou" else (guessed - true_boxes).abs().sum(-1)
@@ -129,12 +136,16 @@ class GridTask(Task):
             (box_errors * weights).sum() * self.settings.box_weight / (max(batch.shape) if units == "pixels" else 1)
         )
         normaliser = _CELLS_PER_OBJECT * totals.objects
-        best, predicted = scores.detach().max(-1)
-        predicted = torch.where(best > 0.3, predicted, NOTHING)
+        terms = {"cell_class": class_loss / normaliser, "cell_box": box_loss / normaliser}
+        return CellLosses(terms, assignment, labels, fit)
+
+    def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        terms, (_, held, unsure), labels, fit = self.cell_losses(output, batch, totals)
+        best, predicted = output["cell_logits"].detach().max(-1)
+        predicted = torch.where(best.sigmoid() > 0.3, predicted, NOTHING)
         confusion = self.confusion(torch.where(held, labels, NOTHING), predicted, ~unsure)
         right = held & (predicted == labels)
-        counts = {"confusion": confusion, "iou_and_cells": torch.stack([(fit * right).sum(), right.float().sum()])}
-        return {"cell_class": class_loss / normaliser, "cell_box": box_loss / normaliser}, counts
+        return terms, {"confusion": confusion, "iou_and_cells": torch.stack([(fit * right).sum(), right.float().sum()])}
 
     def summary(self, counts: dict[str, Tensor]) -> dict[str, float | None]:
         # A checkpoint's counts from before this figure existed lack it.

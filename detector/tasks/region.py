@@ -173,7 +173,7 @@ class RegionTask(Task):
             "region_box": (box_errors * positive).sum() * 2 * self.settings.box_weight / normaliser,
         }
         if self.proposer is not None:
-            terms |= self.proposer.losses(output, batch, totals)[0]
+            terms |= self.proposer.cell_losses(output, batch, totals).terms
 
         predicted = logits.argmax(-1) - 1
         fit = iou(from_fractions(fractions.detach(), regions), true_boxes)
