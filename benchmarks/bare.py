@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from detector.model.network import FrozenPart, Model
-from detector.training.hardware import side_by_side
+from detector.training.lanes import side_by_side
 
 
 def bare_seconds(model: Model, shapes: list[tuple[int, int]], dtype: torch.dtype) -> float:

@@ -23,7 +23,8 @@ from detector.errors import UserError
 from detector.evaluation.detections import Detections
 from detector.model.network import FrozenPart, Model
 from detector.settings import Compute
-from detector.training.hardware import set_up, side_by_side
+from detector.training.hardware import set_up
+from detector.training.lanes import side_by_side
 from detector.training.launch import Seat
 from detector.training.scoring import detect
 

@@ -35,7 +35,7 @@ class Learning:
     task: str = "region"
     """region, grid, localize or multilabel."""
     backbone: str = "dinov2-small"
-    """dinov2-small, resnet18, resnet50, mobilenetv3, ssdlite or any timm name."""
+    """dinov2-small, dinov2-base, resnet18, resnet50, mobilenetv3, ssdlite or any timm name."""
     weights: str | None = None
     """A file of backbone weights, instead of the published ones."""
     init: str | None = None

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from detector.data.pixels import read_views, recoloured
 from detector.data.records import PADDING, Boxes, Records, areas
-from detector.data.store import FeatureStore
+from detector.data.store import Store
 from detector.data.views import Framing, View, zoomed
 
 _LEAST_VISIBLE_SHARE = 0.3
@@ -119,7 +119,7 @@ class Samples:
     def __init__(self, records: Records, framing: Framing, digests: Sequence[str], flip: bool = False) -> None:
         self.records, self.framing = records, framing
         self.flip = flip and framing.fit != "regions"
-        self.store: FeatureStore | None = None
+        self.store: Store | None = None
         self.object_counts = records.object_counts()
         self.region_counts = np.bincount(records.regions.image, minlength=len(records))
         self.keys = np.array([self._key(entry, digests) for entry in range(len(self) * (1 + self.flip))], "S32")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -73,3 +74,19 @@ class FeatureStore:
         with safe_open(self.path_of(key), "pt") as shard:
             names = sorted(name for name in shard.keys() if name.startswith(key.decode()))  # noqa: SIM118
             return [shard.get_tensor(name).permute(0, 3, 1, 2) for name in names]
+
+
+class ResidentStore:
+    """A store whose entries stay on a device once they have been read."""
+
+    def __init__(self, store: FeatureStore, device: torch.device) -> None:
+        self._store, self._device = store, device
+        self._entries: dict[bytes, list[Tensor]] = {}
+
+    def read(self, key: bytes) -> list[Tensor]:
+        if key not in self._entries:
+            self._entries[key] = [each.to(self._device) for each in self._store.read(key)]
+        return self._entries[key]
+
+
+Store = FeatureStore | ResidentStore

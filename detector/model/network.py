@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +151,7 @@ class FrozenPart:
         self._backbone: nn.Module | None = None
         self._lock = threading.Lock()
 
+    @cached_property
     def recipe(self) -> dict[str, Any]:
         """Everything but the image that changes a stored feature."""
         model, digest = self.model, hashlib.sha256()

@@ -10,6 +10,7 @@ from detector.settings import suggestion
 
 TIMM_NAMES = {
     "dinov2-small": "vit_small_patch14_dinov2.lvd142m",
+    "dinov2-base": "vit_base_patch14_dinov2.lvd142m",
     "resnet18": "resnet18.tv_in1k",
     "resnet50": "resnet50.a1_in1k",
     "mobilenetv3": "mobilenetv3_large_100.ra_in1k",

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,21 +13,21 @@ from torch import Tensor
 from detector.cache import claim
 from detector.data.annotations import refuse
 from detector.data.digests import image_digests
-from detector.data.loader import loading
 from detector.data.records import Records
 from detector.data.sampler import passes
 from detector.data.samples import Samples
-from detector.data.store import FeatureStore
+from detector.data.store import FeatureStore, ResidentStore
 from detector.errors import UserError
 from detector.files import replacing
 from detector.model.network import FrozenPart, Model
 from detector.progress import byte_size
 from detector.tasks.base import Workshop
-from detector.training.hardware import side_by_side
+from detector.training.lanes import side_by_side
 from detector.training.session import Session
 
 _BATCHES_PER_SHARD = 4
 _SPARE_BYTES = 200e6  # left free for checkpoints
+_RESIDENT_SHARE = 1 / 3  # of a GPU's free memory; the rest is for the model
 
 
 def make_samples(splits: Sequence[Records], frozen: FrozenPart, session: Session, flip: bool = False) -> list[Samples]:
@@ -47,6 +48,22 @@ def make_samples(splits: Sequence[Records], frozen: FrozenPart, session: Session
         for each in samples:
             each.store = store
     return samples
+
+
+def keep_on_device(splits: Sequence[Samples], session: Session) -> None:
+    """Let splits that are read every epoch keep their stored features in the device's memory, if it has room."""
+    store, room = splits[0].store, session.hardware.spare_device_bytes() * _RESIDENT_SHARE
+    if not room or session.seat.shares_gpu or not isinstance(store, FeatureStore):
+        return
+    if (size := sum(shard.stat().st_size for shard in _shards_in_use(store, splits))) <= room:
+        session.say(f"Features: keeping {byte_size(size)} in the GPU's memory")
+        resident = ResidentStore(store, session.device)
+        for each in splits:
+            each.store = resident
+
+
+def _shards_in_use(store: FeatureStore, splits: Sequence[Samples]) -> set[Path]:
+    return {store.path_of(key) for samples in splits for key in samples.keys.tolist()}
 
 
 def _chosen(records: Records, model: Model, session: Session) -> Records:
@@ -72,11 +89,10 @@ def checked_digests(paths: list[str], session: Session) -> list[str]:
 
 
 def _filled_store(splits: list[Samples], frozen: FrozenPart, session: Session) -> FeatureStore:
-    recipe = frozen.recipe()
-    store = FeatureStore.at(session.cache, recipe)
+    store = FeatureStore.at(session.cache, frozen.recipe)
     if session.world.is_main:
         session.enter_context(claim(store.folder, session.seat.job))
-        store.label(recipe)
+        store.label(frozen.recipe)
     # A second round picks up shards that were damaged, or that another job seemed to have in hand.
     for round_number in range(3):
         shards = session.world.from_main(lambda: _missing_shards(splits, store, frozen, session))
@@ -155,12 +171,7 @@ def _fill(
 
     world, total = session.world, sum(len(images) for _, images in shards)
     with (
-        loading(
-            partial(_read, splits, store),
-            shards[world.rank :: world.size],
-            session.hardware.workers(),
-            session.device.type == "cuda",
-        ) as loaded,
+        session.loading(partial(_read, splits, store), shards[world.rank :: world.size]) as loaded,
         side_by_side(compute, loaded, session.device) as computed,
         session.progress("Features", total) as advance,
     ):
@@ -177,12 +188,11 @@ def _staged(store: FeatureStore, splits: list[Samples], session: Session) -> Fea
     """A copy of the shards in use on each node's own disk, or the shared store where they do not fit."""
     assert session.seat.local_disk
     local = FeatureStore(session.seat.local_disk / f"detector-{os.getuid()}-{session.seat.job}" / store.folder.name)
-    shards = {store.path_of(key) for samples in splits for key in samples.keys.tolist()}
     failed = False
     if session.seat.local_rank == 0:
         session.callback(shutil.rmtree, local.folder.parent, ignore_errors=True)
         try:
-            for shard in shards:
+            for shard in _shards_in_use(store, splits):
                 if not session.seat.should_stop():
                     with replacing(local.folder / shard.name) as copy:
                         shutil.copyfile(shard, copy)

@@ -4,12 +4,7 @@ import ctypes
 import os
 import platform
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import psutil
 import torch
@@ -20,10 +15,6 @@ from detector.training.launch import Seat
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_MOST_SIDE_BY_SIDE = 16  # each holds a batch in memory
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -40,6 +31,10 @@ class Hardware:
         # On a CPU, workers only take cores from the model, unless they have real work to do.
         spare = self.cpus - 1 if self.device.type == "cuda" else self.cpus // 8 * augmenting
         return min(max(spare, 2 * augmenting), 8)
+
+    def spare_device_bytes(self) -> int:
+        """Free memory that is the device's own."""
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
@@ -68,8 +63,7 @@ def set_up(settings: Compute, seat: Seat) -> Hardware:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic cuBLAS needs it before first use
         torch.cuda.set_device(device)
         torch.use_deterministic_algorithms(settings.deterministic)
-        torch.backends.cudnn.benchmark = not settings.deterministic
-    return Hardware(device, *_dtypes(settings.precision, device), cpus, settings.workers)
+    return Hardware(device, *working_dtypes(settings.precision, device), cpus, settings.workers)
 
 
 def _keep_freed_memory() -> None:
@@ -120,7 +114,8 @@ def why_no_cuda(index: int) -> str | None:
     return None
 
 
-def _dtypes(precision: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+def working_dtypes(precision: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
+    """The backbone's and the head's."""
     if precision != "auto":
         return _DTYPES[precision], _DTYPES[precision]
     if device.type == "cuda":
@@ -129,36 +124,3 @@ def _dtypes(precision: str, device: torch.device) -> tuple[torch.dtype, torch.dt
     # The head stays in fp32, so that the number of ranks changes a result only by fp32's rounding.
     has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if has_bf16 else torch.float32, torch.float32
-
-
-@contextmanager
-def side_by_side(
-    work: Callable[[Item], Result], items: Iterable[Item], device: torch.device
-) -> Iterator[Iterator[Result]]:
-    """`work` of each item, in order and without gradients.
-
-    On a CPU each item gets one thread and several run at once. That is faster than sharing each small operation out,
-    and the result does not depend on the number of threads.
-    """
-    threads, work = torch.get_num_threads(), torch.no_grad()(work)
-    if device.type != "cpu" or threads == 1:
-        yield map(work, items)
-        return
-
-    def results() -> Iterator[Result]:
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * width:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-    torch.set_num_threads(1)
-    width = min(threads, _MOST_SIDE_BY_SIDE)
-    pool = ThreadPoolExecutor(width, initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        yield results()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)

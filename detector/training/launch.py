@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from detector.errors import Stopped, TrainingError, UserError
+from detector.garbage import collect_garbage_rarely
 from detector.lease import JobIsAlive
 from detector.signals import shielded_children, stop_on_signals
 
@@ -44,6 +45,7 @@ class Seat:
     rendezvous: str | Meeting = "env://"
     cpus: int | None = None  # granted by a scheduler
     has_gpu: bool = False  # likewise: then not using it is an error
+    shares_gpu: bool = False  # with other runs, so its free memory may not stay free
     local_disk: Path | None = None  # where to copy stored features for the length of a job
     job: str | None = None
     job_is_alive: JobIsAlive | None = None
@@ -126,6 +128,7 @@ def _rank(work: Callable[[Seat], Any], seat: dict[str, Any], stop: Any, pipe: Co
         pipe.send(("epoch", metrics))
         pipe.recv()
 
+    collect_garbage_rarely()
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     message: tuple[str, Any]

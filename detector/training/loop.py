@@ -2,12 +2,13 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from detector.data.loader import loading
 from detector.data.sampler import epoch_batches, passes, rank_passes, steps_per_epoch
 from detector.data.samples import Augmentation, Batch, Samples
 from detector.errors import Stopped, TrainingError
@@ -22,9 +23,12 @@ from detector.training.session import Session
 _LOG_STEPS = 10
 _CALIBRATION_IMAGES = 32
 
+# A rank's passes, and whether they count: one with no sample runs a stand-in, since DDP waits for every rank.
+Loaded = tuple[list[Batch], bool]
+
 
 @dataclass(frozen=True)
-class _Share:
+class Share:
     """Loads one rank's share of a step."""
 
     samples: Samples
@@ -33,8 +37,7 @@ class _Share:
     ranks: int
     accumulate: int
 
-    def __call__(self, images: np.ndarray) -> tuple[list[Batch], bool]:
-        """The passes, and whether they count: a rank with no sample runs a stand-in, since DDP waits for every rank."""
+    def __call__(self, images: np.ndarray) -> Loaded:
         mine = rank_passes(images, self.samples.shapes, self.rank, self.ranks, self.accumulate)
         return [self.samples.batch(each, self.augmentation) for each in mine or [np.zeros(1, int)]], bool(mine)
 
@@ -64,7 +67,7 @@ class Trainer:
         if session.world.size > 1:
             # DDP regroups its gradients after its first step. Get that over with, so a resumed run adds in the same
             # order.
-            self._backward(self._share(0)(np.zeros(0, int)), np.zeros(1, int))
+            self._backward(np.zeros(1, int), self.share(0)(np.zeros(0, int)))
         with session.progress("Training", self.learner.total_steps, progress.step) as advance:
             while True:
                 # Before each epoch and after the last, so that one that ended just before a kill is still told.
@@ -82,13 +85,10 @@ class Trainer:
         steps = epoch_batches(self.train.shapes[: len(self.train)], self.batch_size, self.settings.seed, epoch)[
             progress.step - epoch * self.epoch_steps :
         ]
-        workers = session.hardware.workers(augmenting=not self.model.cut)
         self._looked_at = time.monotonic()
-        with loading(self._share(epoch), steps, workers, session.device.type == "cuda") as loaded:
+        with self.loading(epoch, steps) as loaded:
             for images, share in zip(steps, loaded, strict=True):
-                tally = self._backward(share, images)
-                self.learner.update(progress.step)
-                progress.step += 1
+                tally = self.step(images, share)
                 self._unlogged_steps += 1
                 self._unlogged_images += len(images)
                 add_to(self._unlogged, tally)
@@ -102,12 +102,22 @@ class Trainer:
                 if stop:
                     raise Stopped
 
-    def _share(self, epoch: int) -> _Share:
+    def share(self, epoch: int) -> Share:
         settings, world = self.settings, self.session.world
         augmentation = Augmentation(settings.seed, epoch, self.model.task.noise, pixels=not self.model.cut)
-        return _Share(self.train, augmentation, world.rank, world.size, settings.accumulate)
+        return Share(self.train, augmentation, world.rank, world.size, settings.accumulate)
 
-    def _backward(self, share: tuple[list[Batch], bool], images: np.ndarray) -> Tally:
+    def loading(self, epoch: int, steps: list[np.ndarray]) -> AbstractContextManager[Iterator[Loaded]]:
+        return self.session.loading(self.share(epoch), steps, self.train.store, augmenting=not self.model.cut)
+
+    def step(self, images: np.ndarray, share: Loaded) -> Tally:
+        """Learn from these images, given this rank's share of them. Returns its losses and counts."""
+        tally = self._backward(images, share)
+        self.learner.update(self.progress.step)
+        self.progress.step += 1
+        return tally
+
+    def _backward(self, images: np.ndarray, share: Loaded) -> Tally:
         batches, is_real = share
         return self.learner.backward(
             [at_the_cut(batch, self.frozen) for batch in batches], totals_of(self.train, images), is_real

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from detector.data.loader import loading
 from detector.data.sampler import passes
 from detector.data.samples import Batch, Samples
 from detector.evaluation.detections import Detections
 from detector.model.network import FrozenPart, Model
 from detector.settings import number
 from detector.tasks.base import Candidates, Output, Totals
-from detector.training.hardware import side_by_side
+from detector.training.lanes import side_by_side
 from detector.training.session import Session
 
 NMS_IOU = 0.5
@@ -91,7 +90,7 @@ def run_over(samples: Samples, frozen: FrozenPart, session: Session, show: bool 
         return detect(model, output, batch, images, samples.records.sizes[images]), added([losses]), added([counts])
 
     with (
-        loading(samples.batch, mine, hardware.workers(), session.device.type == "cuda") as loaded,
+        session.loading(samples.batch, mine, samples.store) as loaded,
         side_by_side(score, zip(mine, loaded, strict=True), session.device) as scored,
         session.progress("Scoring", len(mine), show=show) as advance,
     ):

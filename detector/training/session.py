@@ -1,13 +1,15 @@
 """One rank's tools for running a model over data, whether it trains or only scores."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from detector.data.loader import Job, Result, loading
+from detector.data.store import ResidentStore, Store
 from detector.errors import Stopped
 from detector.progress import Advance, progress, say
 from detector.settings import Compute, cache_folder
@@ -51,6 +53,14 @@ class Session(ExitStack):
     def progress(self, title: str, total: int, done: int = 0, show: bool = True) -> Iterator[Advance]:
         with progress(title, total, done, show and self.world.is_main and not self.seat.quiet) as advance:
             yield advance
+
+    def loading(
+        self, load: Callable[[Job], Result], jobs: Sequence[Job], store: Store | None = None, augmenting: bool = False
+    ) -> AbstractContextManager[Iterator[Result]]:
+        """`load` of each job, in order. `store` is where it reads features."""
+        # A worker cannot reach what this process holds on the GPU.
+        workers = 0 if isinstance(store, ResidentStore) else self.hardware.workers(augmenting)
+        return loading(load, jobs, workers, pin=self.device.type == "cuda")
 
     def stop_if_asked(self) -> None:
         """Every rank calls this at the same point, where nothing is unsaved."""

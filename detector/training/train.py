@@ -18,7 +18,7 @@ from detector.report.review import Review
 from detector.run import RunFolder
 from detector.settings import Learning, Settings, part
 from detector.training.checkpoints import load_newest
-from detector.training.features import make_samples
+from detector.training.features import keep_on_device, make_samples
 from detector.training.journal import Journal, Progress
 from detector.training.launch import Seat
 from detector.training.loop import Trainer
@@ -85,9 +85,10 @@ def _train(run: RunFolder, plan: Plan, model: Model, session: Session, journal: 
     settings, world = plan.settings, session.world
     session.say(f"Device: {session.hardware}" + f", {world.size} ranks" * (world.size > 1))
     frozen, (train, val) = _samples(plan, model, session)
+    keep_on_device([train, val], session)
     trainer = Trainer(settings, train, val, frozen, session, journal)
     journal.inputs = hashlib.sha256(
-        train.keys.tobytes() + val.keys.tobytes() + frozen.recipe()["weights"].encode()
+        train.keys.tobytes() + val.keys.tobytes() + frozen.recipe["weights"].encode()
     ).hexdigest()
     saved = world.from_main(lambda: load_newest(run.checkpoints, session.say))
     if saved:

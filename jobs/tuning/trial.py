@@ -11,6 +11,7 @@ from typing import Any
 from ray import tune
 
 from detector.errors import Stopped, TrainingError, UserError
+from detector.garbage import collect_garbage_rarely
 from detector.plan import make_plan
 from detector.settings import Settings, number
 from detector.training.start import start
@@ -37,6 +38,7 @@ class _StopFile:
 
 
 def run_trial(config: dict[str, Any], surroundings: Surroundings) -> None:
+    collect_garbage_rarely()
     os.environ["HOME"] = surroundings.home
     settings: Settings = config["settings"]
     is_told_to_stop, is_at_rung = _StopFile(surroundings.stop_file), False
@@ -60,6 +62,7 @@ def run_trial(config: dict[str, Any], surroundings: Surroundings) -> None:
             should_stop=lambda: is_at_rung or is_told_to_stop(),
             on_epoch=on_epoch,
             job_is_alive=attempt_is_alive,
+            shares_gpu=True,
             **seat,
         )
     except Stopped:
