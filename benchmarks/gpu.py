@@ -10,11 +10,13 @@ import dataclasses
 import itertools
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import speed
 import torch
 
@@ -77,6 +79,22 @@ def launch_checks(base: Settings) -> Iterator[Check]:
         yield "two ranks: training loss", loss_difference(train(base, "ranks", procs=2), calm), LOSS_TOLERANCE
 
 
+def waiting_checks(base: Settings) -> Iterator[Check]:
+    for task, changes in TASKS.items():
+        with speed.training(make_plan(dataclasses.replace(base, task=task, **changes))) as trainer:
+            images = np.arange(trainer.batch_size)
+            trainer.step(images, trainer.share(0)(images))  # the first makes the optimiser's state
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                torch.cuda.set_sync_debug_mode("warn")
+                trainer.step(images, trainer.share(0)(images))
+                torch.cuda.set_sync_debug_mode("default")
+        yield (
+            f"{task}: waits for the GPU in a step",
+            sum("synchronizing CUDA" in str(each.message) for each in caught),
+            0,
+        )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?")
@@ -87,9 +105,9 @@ def main() -> int:
         write_shapes(Path(folder, "small"), {"train": 64, "val": 48})
         places = {"data": (f"{folder}/small",), "cache": f"{folder}/cache", "out": f"{folder}/runs"}
         base = Settings(backbone="resnet18", image_size=128, epochs=3, device=options.device, **places)
-        for what, difference, most in itertools.chain(
-            *(task_checks(base, task) for task in TASKS), launch_checks(base)
-        ):
+        checks = [*(task_checks(base, task) for task in TASKS), launch_checks(base)]
+        checks += [waiting_checks(base)] * (options.device == "cuda")
+        for what, difference, most in itertools.chain(*checks):
             failures += not difference <= most
             print(f"{'ok' if difference <= most else 'FAILED':6} {what}: off by {difference:.4f}", flush=True)
         if not options.no_timing:

@@ -1,4 +1,4 @@
-"""The store fill and a fully unfrozen step, each beside its floor, and the step beside torchvision's Faster R-CNN.
+"""The store fill, a head step and a fully unfrozen step, each beside its floor; and torchvision's Faster R-CNN.
 
 python benchmarks/speed.py DATA [--device cuda]
 """
@@ -8,25 +8,26 @@ import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from statistics import median
 
 import torch
 from bare import bare_seconds
 from contenders import IMAGE_SIZE, faster_rcnn
 
-from detector.data.loader import loading
 from detector.data.sampler import epoch_batches
 from detector.model.network import FrozenPart
-from detector.plan import make_plan
+from detector.plan import Plan, make_plan
 from detector.settings import Settings
-from detector.training.features import checked_digests, make_samples
+from detector.training.features import checked_digests, keep_on_device, make_samples
 from detector.training.launch import Seat
 from detector.training.loop import Trainer
 from detector.training.session import Session
 from detector.training.train import first_model
 
-_BATCH_SIZE, _WARM_UP = 8, 4
+_BATCH_SIZE, _WARM_UP, _TURNS = 8, 4, 3
 
 
 def fill(settings: Settings, images: int) -> None:
@@ -52,42 +53,53 @@ def fill(settings: Settings, images: int) -> None:
     )
 
 
-def images_per_second(step: Callable[[Any], None], batches: Iterable[Any], device: torch.device) -> float:
+def images_per_second(step: Callable[..., object], jobs: Iterable[tuple], device: torch.device) -> float:
     def now() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize()
         return time.monotonic()
 
-    batches = iter(batches)
-    for batch in itertools.islice(batches, _WARM_UP):
-        step(batch)
+    jobs = iter(jobs)
+    for job in itertools.islice(jobs, _WARM_UP):
+        step(*job)
     started = now()
-    return _BATCH_SIZE * sum(step(batch) is None for batch in batches) / (now() - started)
+    steps = sum(1 for _ in itertools.starmap(step, jobs))
+    return _BATCH_SIZE * steps / (now() - started)
+
+
+@contextmanager
+def training(plan: Plan) -> Iterator[Trainer]:
+    """A trainer that is ready for steps, and writes nothing."""
+    with Session(plan.settings, Seat(quiet=True)) as session:
+        frozen = FrozenPart(first_model(plan).to(session.device), session.hardware.backbone_dtype, session.device)
+        (samples,) = make_samples([plan.train], frozen, session, flip=True)
+        keep_on_device([samples], session)
+        trainer = Trainer(plan.settings, samples, samples, frozen, session, journal=None)
+        trainer.calibrate()
+        yield trainer
+
+
+def step_beside_memory(title: str, plan: Plan, steps: int) -> float:
+    """Images a second with the loader. It takes turns with the same steps from memory, as a machine's speed drifts."""
+    with training(plan) as trainer:
+        device, samples, loaded, in_memory = trainer.session.device, trainer.train, [], []
+        order = epoch_batches(samples.shapes[: len(samples)], _BATCH_SIZE, 0, 0)[: _WARM_UP + steps]
+        held = [([each.to(device) for each in passes], real) for passes, real in map(trainer.share(0), order)]
+        for _ in range(_TURNS):
+            in_memory.append(images_per_second(trainer.step, zip(order, held, strict=True), device))
+            with trainer.loading(0, order) as shares:
+                loaded.append(images_per_second(trainer.step, zip(order, shares, strict=True), device))
+    ours, floor = median(loaded), median(in_memory)
+    print(f"{title}: {ours:.1f} images/s, in memory {floor:.1f}, {ours / floor:.0%}", flush=True)
+    return ours
 
 
 def unfrozen_step(settings: Settings, steps: int) -> None:
-    plan = make_plan(dataclasses.replace(settings, backbone="resnet18", unfreeze="all", batch_size=_BATCH_SIZE))
-    with Session(plan.settings, Seat(quiet=True)) as session:
-        device, hardware = session.device, session.hardware
-        frozen = FrozenPart(first_model(plan).to(device), hardware.backbone_dtype, device)
-        (samples,) = make_samples([plan.train], frozen, session, flip=True)
-        trainer = Trainer(plan.settings, samples, samples, frozen, session, journal=None)
-        trainer.calibrate()
-        order = epoch_batches(samples.shapes[: len(samples)], _BATCH_SIZE, 0, 0)[: _WARM_UP + steps]
-
-        def ours(job: tuple) -> None:
-            trainer._backward(*job)
-            trainer.learner.update(0)
-
-        held = [([each.to(device) for each in passes], real) for passes, real in map(trainer._share(0), order)]
-        in_memory = [images_per_second(ours, zip(held, order, strict=True), device)]
-        with loading(trainer._share(0), order, hardware.workers(augmenting=True), device.type == "cuda") as loaded:
-            with_loader = images_per_second(ours, zip(loaded, order, strict=True), device)
-        in_memory.append(images_per_second(ours, zip(held, order, strict=True), device))
-    print(
-        f"unfrozen step: {with_loader:.1f} images/s, in memory {max(in_memory):.1f}, {with_loader / max(in_memory):.0%}"
+    plan, device = (
+        make_plan(dataclasses.replace(settings, backbone="resnet18", unfreeze="all")),
+        torch.device(settings.device),
     )
-
+    ours = step_beside_memory("unfrozen step", plan, steps)
     model = faster_rcnn.build(plan.weights, len(plan.train.classes), slim=False)
     model.to(device, memory_format=torch.channels_last)
     optimiser = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
@@ -98,15 +110,16 @@ def unfrozen_step(settings: Settings, steps: int) -> None:
         )
         for images, targets in itertools.islice(faster_rcnn.batches(plan.train, _BATCH_SIZE), _WARM_UP + steps // 8)
     ]
-    theirs = images_per_second(lambda batch: faster_rcnn.step(model, optimiser, *batch), held, device)
-    print(f"torchvision Faster R-CNN, in memory: {theirs:.1f} images/s; ours is {with_loader / theirs:.1f} times that")
+    theirs = images_per_second(partial(faster_rcnn.step, model, optimiser), held, device)
+    print(f"torchvision Faster R-CNN, in memory: {theirs:.1f} images/s; ours is {ours / theirs:.1f} times that")
 
 
 def measure_all(data: str, device: str) -> None:
-    settings = Settings(data=(data,), device=device, image_size=IMAGE_SIZE)
+    settings = Settings(data=(data,), device=device, image_size=IMAGE_SIZE, batch_size=_BATCH_SIZE)
     for backbone, images in (("dinov2-small", 240), ("resnet18", 800)):
         fill(dataclasses.replace(settings, backbone=backbone), images)
-    unfrozen_step(settings, steps=90 if device == "cuda" else 24)
+    step_beside_memory("head step", make_plan(settings), steps=90)
+    unfrozen_step(settings, steps=90 if device == "cuda" else 32)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Each module's `compete(contest)` trains one detector, and yields (seconds of training, test mAP07) as it goes."""
 
+import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +15,12 @@ from torch import Tensor
 from detector.data.records import Records
 from detector.evaluation.detections import Detections
 from detector.evaluation.metrics import detection_metrics
+from detector.training.hardware import working_dtypes
 
 IMAGE_SIZE = 320  # the square root of the area, which is what `auto` gives us on VOC
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SCORED_AT = (0.25, 0.5, 1.0)  # shares of the budget
+_RATE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,12 @@ def resnet18(weights: Path) -> torchvision.models.ResNet:
     return network.to(memory_format=torch.channels_last)
 
 
-def mixed_precision(device: str = "cpu") -> torch.autocast:
-    """Peers get bf16 wherever our backbone does."""
-    return torch.autocast(device, torch.bfloat16, enabled=device == "cuda" or torch.cpu._is_avx512_bf16_supported())
+def mixed_precision(device: str = "cpu") -> AbstractContextManager:
+    """Peers get the precision that our backbone does."""
+    dtype, _ = working_dtypes("auto", torch.device(device))
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device, dtype)
+
+
+def set_rate(optimiser: torch.optim.Optimizer, done: float) -> None:
+    """A short warm-up, then a cosine that ends with the clock. `done` is the share of the budget that is spent."""
+    optimiser.param_groups[0]["lr"] = _RATE * min(1, 0.01 + done / 0.02) * (1 + math.cos(math.pi * done)) / 2

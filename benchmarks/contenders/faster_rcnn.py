@@ -5,7 +5,6 @@ box head, flips, batches of like shape, bf16, and AdamW on a cosine schedule tha
 """
 
 import itertools
-import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,14 +19,11 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import MultiScaleRoIAlign
 
-from contenders import IMAGE_SIZE, SCORED_AT, Contest, mixed_precision, resnet18
+from contenders import IMAGE_SIZE, SCORED_AT, Contest, mixed_precision, resnet18, set_rate
 from detector.data.records import Records
 from detector.data.sampler import epoch_batches
-from detector.settings import Compute
-from detector.training.hardware import set_up
-from detector.training.launch import Seat
 
-_BATCH_SIZE, _RATE, _WIDTH = 4, 1e-3, 128
+_BATCH_SIZE, _WIDTH = 4, 128
 
 
 def build(weights: Path, classes: int, slim: bool) -> FasterRCNN:
@@ -84,15 +80,13 @@ def _found(model: FasterRCNN, records: Records) -> Iterator[tuple[Tensor, Tensor
 
 
 def compete(contest: Contest) -> Iterator[tuple[float, float]]:
-    set_up(Compute(device="cpu"), Seat())  # the threads and allocator that we have
-    torch.manual_seed(0)
     model = build(contest.weights, len(contest.train.classes), slim=True).to(memory_format=torch.channels_last)
     optimiser = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
     stream, spent, seen = batches(contest.train, _BATCH_SIZE), 0.0, 0
     for share in SCORED_AT:
         while (done := spent / contest.seconds) < share:
             started = time.monotonic()
-            optimiser.param_groups[0]["lr"] = _RATE * min(1, 0.01 + done / 0.02) * (1 + math.cos(math.pi * done)) / 2
+            set_rate(optimiser, done)
             step(model, optimiser, *next(stream))
             spent, seen = spent + time.monotonic() - started, seen + _BATCH_SIZE
         print(f"Faster R-CNN: {seen} images in {spent:.0f} s", flush=True)
