@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,6 +51,14 @@ class Batch:
 
     def pin_memory(self) -> "Batch":
         return self._apply(Tensor.pin_memory)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker hands each tensor over by a socket and shared memory, which pays only for the inputs.
+        return {name: value.numpy() if isinstance(value, Tensor) else value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, torch.from_numpy(value) if isinstance(value, np.ndarray) else value)
 
 
 @dataclass(frozen=True)
@@ -142,6 +151,11 @@ class Samples:
         index = entry % len(self)
         views = input_views(self.framing, view or self.view(entry), self.records.regions.of_image(index))
         return read_views(self.records.paths[index], self.records.sizes[index], views)
+
+    def pixels_of(self, entries: np.ndarray) -> list[Tensor]:
+        """Of each entry. An image and its mirror image are decoded once."""
+        plain = {index: self.pixels(index) for index in set((entries % len(self)).tolist())}
+        return [plain[each] if each < len(self) else plain[each - len(self)].flip(-1) for each in entries.tolist()]
 
     def batch(self, indices: np.ndarray, augmentation: Augmentation | None = None) -> Batch:
         inputs, views, noise = zip(*(self._sample(index, augmentation) for index in indices.tolist()), strict=True)

@@ -115,14 +115,14 @@ def _missing_shards(
     shards, size = [], 0.0
     for number, samples in enumerate(splits):
         missing = np.flatnonzero(~store.holds(samples.keys))
+        missing = missing[np.argsort(missing % len(samples), kind="stable")]  # each image beside its mirror image
         by_crops = samples.framing.fit == "regions"
         for images in passes(missing, samples.shapes, 1 if by_crops else _BATCHES_PER_SHARD * frozen.batch_size):
             shards.append((number, images))
         views = samples.region_counts.clip(1) if by_crops else np.ones(len(samples.keys))
-        for images in passes(missing, samples.shapes, len(samples.keys)):
-            size += views[images].sum() * frozen.stored_bytes(
-                samples.framing.shape(*samples.records.sizes[images[0] % len(samples)])
-            )
+        if len(missing):  # every shape has about the area of the commonest
+            typical = np.argmax(samples.shapes == np.bincount(samples.shapes[missing]).argmax())
+            size += views[missing].sum() * frozen.stored_bytes(samples.framing.shape(*samples.records.sizes[typical]))
     if shards:
         free = shutil.disk_usage(store.folder).free
         if size + _SPARE_BYTES > free:
@@ -146,7 +146,7 @@ def _read(
     keys = samples.keys[entries].tolist()
     if store.shard_path(keys).exists():
         return keys, [], None
-    pixels = [samples.pixels(entry) for entry in entries]
+    pixels = samples.pixels_of(entries)
     return keys, [len(each) for each in pixels], torch.cat(pixels)
 
 
@@ -157,17 +157,17 @@ def _fill(
     frozen: FrozenPart,
     session: Session,
 ) -> None:
-    def compute(shard: tuple[list[bytes], list[int], Tensor | None]) -> None:
+    def compute(shard: tuple[list[bytes], list[int], Tensor | None]) -> tuple[list[bytes], list[list[Tensor]]] | None:
         keys, views, pixels = shard
         if pixels is None or store.shard_path(keys).exists():
-            return
+            return None
         parts = []
         for chunk in pixels.split(frozen.batch_size):
             if session.seat.should_stop():
-                return
+                return None
             parts.append(frozen.as_stored(chunk))
         columns = [torch.cat(column).cpu().split(views) for column in zip(*parts, strict=True)]
-        store.write(keys, [[column[row] for column in columns] for row in range(len(keys))])
+        return keys, [[column[row] for column in columns] for row in range(len(keys))]
 
     world, total = session.world, sum(len(images) for _, images in shards)
     with (
@@ -177,7 +177,8 @@ def _fill(
     ):
         done = 0
         for start in range(0, len(shards), world.size):
-            next(computed, None)
+            if entries := next(computed, None):
+                store.write(*entries)  # here, so that no lane waits for the disk
             session.stop_if_asked()
             done += sum(len(images) for _, images in shards[start : start + world.size])
             advance(done)

@@ -15,6 +15,7 @@ from detector.training.launch import Seat
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,12 @@ class Hardware:
     def workers(self, augmenting: bool = False) -> int:
         if isinstance(self.wanted_workers, int):
             return self.wanted_workers
-        # On a CPU, workers only take cores from the model, unless they have real work to do.
-        spare = self.cpus - 1 if self.device.type == "cuda" else self.cpus // 8 * augmenting
-        return min(max(spare, 2 * augmenting), 8)
+        if self.device.type == "cpu":
+            # A worker that takes one thread's core holds up all the others, which costs more than the loading does.
+            wanted = max(self.cpus - torch.get_num_threads(), self.cpus // 8) * augmenting
+        else:
+            wanted = max((self.cpus - 1) * (self.device.type == "cuda"), 2 * augmenting)
+        return min(wanted, _MOST_WORKERS)
 
     def spare_device_bytes(self) -> int:
         """Free memory that is the device's own."""
