@@ -88,11 +88,8 @@ def waiting_checks(base: Settings) -> Iterator[Check]:
                 torch.cuda.set_sync_debug_mode("warn")
                 trainer.step(images, trainer.share(0)(images))
                 torch.cuda.set_sync_debug_mode("default")
-        yield (
-            f"{task}: waits for the GPU in a step",
-            sum("synchronizing CUDA" in str(each.message) for each in caught),
-            0,
-        )
+        waits = sum("synchronizing CUDA" in str(each.message) for each in caught)
+        yield f"{task}: waits for the GPU in a step", waits, 0
 
 
 def main() -> int:

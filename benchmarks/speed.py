@@ -95,11 +95,8 @@ def step_beside_memory(title: str, plan: Plan, steps: int) -> float:
 
 
 def unfrozen_step(settings: Settings, steps: int) -> None:
-    plan, device = (
-        make_plan(dataclasses.replace(settings, backbone="resnet18", unfreeze="all")),
-        torch.device(settings.device),
-    )
-    ours = step_beside_memory("unfrozen step", plan, steps)
+    plan = make_plan(dataclasses.replace(settings, backbone="resnet18", unfreeze="all"))
+    ours, device = step_beside_memory("unfrozen step", plan, steps), torch.device(settings.device)
     model = faster_rcnn.build(plan.weights, len(plan.train.classes), slim=False)
     model.to(device, memory_format=torch.channels_last)
     optimiser = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)

@@ -17,6 +17,7 @@ from detector.data.images import read_image
 from detector.data.proposals import selective_search
 from detector.errors import UserError
 from detector.model.backbones import build_backbone
+from jobs.flags import recipe_settings
 
 TASKS = {
     "grid": (("--task", "grid"), "voc07_map", 0.7),
@@ -156,6 +157,10 @@ def test_features_make_a_tensor_dataset(shapes, flags, shapes_after_rows):
 def test_recipes_run(shapes, recipe):
     ok("train", "--recipe", recipe, "--data", shapes, "--classes", "square", "--debug", "--out", "run")
     assert np.isfinite(metrics("run")["last_loss"])
+
+
+def test_the_accurate_recipe_builds_the_larger_transformer():
+    assert build_backbone(recipe_settings(["--recipe", "accurate"]).backbone, None, None).channels == [768, 768]
 
 
 def test_ssdlite_loads_torchvisions_file_and_gives_six_maps(shapes):
