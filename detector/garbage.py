@@ -4,6 +4,7 @@ import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 @contextmanager
@@ -18,6 +19,7 @@ def no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+@cache  # once: a sweep's worker comes here for each trial
 def collect_garbage_rarely() -> None:
     """For a process of our own. Importing torch makes half a million lasting objects, searched over and over."""
     gc.set_threshold(100_000)

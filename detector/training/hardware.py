@@ -29,11 +29,15 @@ class Hardware:
     def workers(self, augmenting: bool = False) -> int:
         if isinstance(self.wanted_workers, int):
             return self.wanted_workers
-        if self.device.type == "cpu":
-            # A worker that takes one thread's core holds up all the others, which costs more than the loading does.
-            wanted = max(self.cpus - torch.get_num_threads(), self.cpus // 8) * augmenting
+        if self.device.type == "cuda":
+            wanted = max(self.cpus - 1, 2 if augmenting else 0)
+        elif not augmenting:
+            wanted = 0
+        elif self.device.type == "mps":
+            wanted = 2
         else:
-            wanted = max((self.cpus - 1) * (self.device.type == "cuda"), 2 * augmenting)
+            # A worker that takes one thread's core holds up all the others, which costs more than the loading does.
+            wanted = max(self.cpus - torch.get_num_threads(), self.cpus // 8)
         return min(wanted, _MOST_WORKERS)
 
     def spare_device_bytes(self) -> int:
