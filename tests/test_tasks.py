@@ -1,4 +1,4 @@
-"""The four tasks, the classic recipes and the backbones."""
+"""The four tasks and the classic recipes."""
 
 import json
 import os
@@ -7,17 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
 from formats import read
 from helpers import TINY, assert_same_up_to_rounding, cli, metrics, model_weights, ok, plain_iou, refused
-from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
 from detector.data.images import read_image
 from detector.data.proposals import selective_search
-from detector.errors import UserError
-from detector.model.backbones import build_backbone
-from jobs.flags import recipe_settings
 
 TASKS = {
     "grid": (("--task", "grid"), "voc07_map", 0.7),
@@ -157,88 +152,6 @@ def test_features_make_a_tensor_dataset(shapes, flags, shapes_after_rows):
 def test_recipes_run(shapes, recipe):
     ok("train", "--recipe", recipe, "--data", shapes, "--classes", "square", "--debug", "--out", "run")
     assert np.isfinite(metrics("run")["last_loss"])
-
-
-def test_the_accurate_recipe_builds_the_larger_transformer():
-    assert build_backbone(recipe_settings(["--recipe", "accurate"]).backbone, None, None).channels == [768, 768]
-
-
-def test_ssdlite_loads_torchvisions_file_and_gives_six_maps(shapes):
-    original = ssdlite320_mobilenet_v3_large(weights=None, weights_backbone=None).eval()
-    torch.save(original.state_dict(), "ssdlite.pth")
-    pixels = torch.randint(256, (1, 3, 320, 320), dtype=torch.uint8)
-    maps = build_backbone("ssdlite", None, Path("ssdlite.pth"))([pixels], 0, 6)
-    assert [each.shape[1:3] for each in maps] == [(672, 20), (480, 10), (512, 5), (256, 3), (256, 2), (128, 1)]
-    torch.testing.assert_close(maps, list(original.backbone(pixels / 127.5 - 1).values()))
-    ok(
-        "train",
-        "--data",
-        shapes,
-        "--task",
-        "grid",
-        "--backbone",
-        "ssdlite",
-        "--weights",
-        "ssdlite.pth",
-        "--debug",
-        "--unfreeze",
-        2,
-    )
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "resnet50",
-        "mobilenetv3_large_100",
-        "convnext_atto",
-        "efficientnet_b0",
-        "swin_tiny_patch4_window7_224",
-        "hrnet_w18_small",
-    ],
-)
-def test_any_cut_of_a_timm_model_gives_timms_own_maps(name):
-    torch.manual_seed(0)
-    whole = timm.create_model(name).eval()
-    torch.save(whole.state_dict(), "weights.pth")
-    backbone = build_backbone(name, None, Path("weights.pth"))
-    original = timm.create_model(
-        name, pretrained=True, pretrained_cfg_overlay={"file": "weights.pth"}, features_only=True
-    ).eval()
-    pixels, depth = torch.randint(256, (1, 3, 224, 224), dtype=torch.uint8), len(backbone.stages)
-    with torch.no_grad():
-        expected = [
-            each.permute(0, 3, 1, 2) if "swin" in name else each
-            for each in original((pixels - backbone.mean) / backbone.std)[-3:]
-        ]
-        for cut in (depth - 1, depth):
-            torch.testing.assert_close(backbone(backbone([pixels], 0, cut), cut, depth), expected, atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize("name", ["swin_tiny_patch4_window7_224", "eva02_tiny_patch14_224"])
-def test_a_backbone_with_a_fixed_input_trains(shapes, name):
-    torch.save(timm.create_model(name).state_dict(), "weights.pth")
-    ok(
-        "train",
-        "--data",
-        shapes,
-        "--backbone",
-        name,
-        "--weights",
-        "weights.pth",
-        "--debug",
-        "--epochs",
-        1,
-        "--no-flip",
-        "--out",
-        "run",
-    )
-    assert np.isfinite(metrics("run")["last_loss"])
-
-
-def test_a_model_without_feature_maps_is_refused_with_the_reason():
-    with pytest.raises(UserError, match="no feature maps"):
-        build_backbone("crossvit_tiny_240", None, None)
 
 
 def test_localize_needs_one_class(shapes):

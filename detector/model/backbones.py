@@ -15,6 +15,8 @@ from detector.errors import UserError
 from detector.model.layers import Dense
 from detector.model.weights import SSDLITE, TIMM_NAMES, timm_name
 
+_ONEDNN_BLOCK = 16  # channels
+
 
 class Backbone(nn.Module):
     """Stages pass a list of (B, C, H, W) tensors along: the maps kept for the head so far, then the working state.
@@ -39,6 +41,11 @@ class Backbone(nn.Module):
     def train(self, mode: bool = True) -> "Backbone":
         """Always as at test time: no batch statistics, and no draws that a sample's seed does not fix."""
         return super().train(False)
+
+    @property
+    def may_have_idle_parameters(self) -> bool:
+        """A network that is kept whole can hold layers that lead to none of the head's maps."""
+        return isinstance(self.stages[0], _WholeStage)
 
     def for_inference(self, stop: int, dtype: torch.dtype) -> "Backbone":
         """A copy of the first stages in `dtype`."""
@@ -121,7 +128,18 @@ def build_backbone(name: str, maps: int | None, weights: Path | None, size: int 
         raise UserError(
             f"{weights} does not hold weights for {name}: {cause[:200]}. Check --weights and --backbone."
         ) from None
+    for layer in backbone.modules():
+        if isinstance(layer, nn.Conv2d):
+            _subsample_first_if_narrow(layer)
     return backbone.eval().to(memory_format=torch.channels_last)
+
+
+def _subsample_first_if_narrow(layer: nn.Conv2d) -> None:
+    """oneDNN overruns a buffer in the gradient of a strided 1 x 1 convolution on few channels: its issue 6035."""
+    is_pointwise, (down, across) = layer.kernel_size == (1, 1) and layer.padding == (0, 0), layer.stride
+    if is_pointwise and down * across > 1 and layer.in_channels < _ONEDNN_BLOCK * layer.groups:
+        layer.stride = (1, 1)
+        layer.register_forward_pre_hook(lambda _, inputs: inputs[0][..., ::down, ::across])
 
 
 def _from_timm(name: str, maps: int, weights: Path | None, size: int) -> Backbone:
@@ -142,11 +160,14 @@ def _from_timm(name: str, maps: int, weights: Path | None, size: int) -> Backbon
             multiple = max(create(None, **options).feature_info.reduction())
             side = max(1, round(size / multiple)) * multiple
             options |= {"img_size": side} if backbone.is_fixed else {}
+            _add_stages(backbone, create(None, **options), maps or 3)
             with torch.no_grad():
-                create(None, **options).eval()(torch.zeros(1, 3, side, side))
+                trial = backbone.eval()([torch.zeros(1, 3, side, side)], 0, len(backbone.stages))
+            assert all(isinstance(each, Tensor) for each in trial), "its layers give lists"
         except (RuntimeError, AssertionError, TypeError, AttributeError) as error:
+            cause = f" ({error})" if str(error) else ""
             raise UserError(
-                f"--backbone {name} cannot serve: timm gives no feature maps for it at {size} px ({error})."
+                f"--backbone {name} cannot serve: timm gives no feature maps for it at {size} px{cause}."
             ) from None
     _add_stages(backbone, create(weights, **options), maps or 3)
     return backbone

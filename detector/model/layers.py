@@ -131,7 +131,7 @@ class Neck(nn.Module):
             self._projection(*each) for each in zip(maps.channels, maps.strides, strict=True)
         )
         # A map more than twice as coarse as the grid is stretched the rest of the way.
-        self.stretched = [stride > 2 * self.stride or stride > 32 for stride in maps.strides]
+        self.stretches = maps.strides[-1] > min(2 * self.stride, 32)
         self.context = nn.Linear(maps.channels[-1], WIDTH)
         self.blocks = nn.ModuleList(conv_block(dilation) for dilation in (1, 2, 4))
 
@@ -148,9 +148,10 @@ class Neck(nn.Module):
 
     def forward(self, maps: list[Tensor], shape: tuple[int, int]) -> Tensor:
         grid = self.context(standardised(maps[-1].mean((2, 3))))[..., None, None]
-        for projection, features, stretched in zip(self.projections, maps, self.stretched, strict=True):
-            projected = projection(features)
-            grid = grid + (functional.interpolate(projected, self.grid(shape)) if stretched else projected)
+        projected = [projection(features) for projection, features in zip(self.projections, maps, strict=True)]
+        size = self.grid(shape) if self.stretches else projected[0].shape[2:]
+        for each in projected:  # unpadded convolutions and odd strides leave maps that do not fit, too
+            grid = grid + (each if each.shape[2:] == size else functional.interpolate(each, size))
         for block in self.blocks:
             grid = grid + block(grid)
         return grid

@@ -56,10 +56,11 @@ class Learner:
         self.optimiser = make_optimiser(model, model.blueprint.settings, session.device)
         self.parameters = [each for group in self.optimiser.param_groups for each in group["params"]]
         self.scaler = torch.amp.GradScaler(session.device.type, enabled=self.hardware.head_dtype == torch.float16)
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is not in torch 2.6
-            self.module: nn.Module = (
-                DistributedDataParallel(model, broadcast_buffers=False) if self.ranks > 1 else model
-            )
+        self.module: nn.Module = model
+        if self.ranks > 1:
+            has_idle = model.cut < model.depth and model.backbone.may_have_idle_parameters
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is not in torch 2.6
+                self.module = DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=has_idle)
 
     def backward(self, batches: list[Batch], totals: Totals, weight: float = 1.0) -> Tally:
         """Sum the gradients of these passes over all ranks. Returns this rank's losses and counts."""
