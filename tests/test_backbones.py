@@ -77,9 +77,10 @@ def test_any_cut_of_a_timm_model_gives_timms_own_maps(name):
         ("swin_tiny_patch4_window7_224", ()),
         ("eva02_tiny_patch14_224", ()),
         ("pit_ti_224", ("--unfreeze", "all", "--procs", 2)),  # its last layers lead to no map
+        ("inception_v3", ("--task", "multilabel", "--pooling", "none")),  # it does not pad
     ],
 )
-def test_a_backbone_with_a_fixed_input_trains(shapes, name, flags):
+def test_a_backbone_with_a_fixed_input_or_odd_maps_trains(shapes, name, flags):
     torch.save(timm.create_model(name).state_dict(), "weights.pth")
     backbone = ("--backbone", name, "--weights", "weights.pth", *flags)
     ok("train", "--data", shapes, *backbone, "--debug", "--epochs", 1, "--no-flip", "--out", "run")
@@ -92,7 +93,7 @@ def test_a_backbone_with_a_fixed_input_trains(shapes, name, flags):
 )
 def test_the_neck_joins_maps_whose_sizes_do_not_fit(strides, sides, wanted_stride):
     maps = [torch.randn(1, 8, side, side, requires_grad=True) for side in sides]
-    grid = Neck(Maps([8] * len(maps), strides, 320, pooled=False), wanted_stride)(maps, (320, 320))
+    grid = Neck(Maps([8] * len(maps), strides, pooled=False, unpooled_values=int), wanted_stride)(maps, (320, 320))
     assert grid.shape[:2] == (1, WIDTH)
     assert all(each.any() for each in torch.autograd.grad(grid.square().sum(), maps))
 

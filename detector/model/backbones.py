@@ -47,6 +47,11 @@ class Backbone(nn.Module):
         """A network that is kept whole can hold layers that lead to none of the head's maps."""
         return isinstance(self.stages[0], _WholeStage)
 
+    @torch.no_grad()
+    def count_values(self, shape: tuple[int, int]) -> int:
+        """In the head's maps, for one view. The strides do not tell: some networks do not pad."""
+        return sum(each.numel() for each in self([self.mean.new_zeros(1, 3, *shape)], 0, len(self.stages)))
+
     def for_inference(self, stop: int, dtype: torch.dtype) -> "Backbone":
         """A copy of the first stages in `dtype`."""
         twin = copy.deepcopy(self)

@@ -1,6 +1,7 @@
 """Layers that several tasks share. None uses batch statistics."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,13 +20,12 @@ class Maps:
 
     channels: list[int]
     strides: list[int]
-    input_size: int
     pooled: bool  # each map is averaged to 1 x 1
+    unpooled_values: Callable[[], int]  # runs the backbone, so only a head that needs it asks
 
     def values(self) -> int:
         """How many numbers they hold for a square input."""
-        cells = [1 if self.pooled else math.ceil(self.input_size / stride) ** 2 for stride in self.strides]
-        return sum(channels * count for channels, count in zip(self.channels, cells, strict=True))
+        return sum(self.channels) if self.pooled else self.unpooled_values()
 
 
 class ChannelScale(nn.Module):

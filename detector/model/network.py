@@ -5,7 +5,7 @@ import hashlib
 import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,8 @@ class Model(nn.Module):
         self.backbone.stages[: self.cut].requires_grad_(False)
         self._has_depthwise = any(isinstance(each, nn.Conv2d) and each.groups > 1 for each in self.backbone.modules())
         self.scales = nn.ModuleList(ChannelScale(channels) for channels in self.backbone.channels)
-        self.maps = Maps(self.backbone.channels, self.backbone.strides, self.framing.shape(1, 1)[0], self.pooled)
+        count_values = partial(self.backbone.count_values, self.framing.shape(1, 1))
+        self.maps = Maps(self.backbone.channels, self.backbone.strides, self.pooled, count_values)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             self.task = kind(settings, len(blueprint.classes), self.maps)
