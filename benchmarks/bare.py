@@ -7,18 +7,22 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from detector.model.network import FrozenPart, Model
-from detector.training.lanes import side_by_side
+from detector.features.frozen import FrozenBackbone
+from detector.runtime.parallel import parallel_map
+from detector.tasks.model import Model
 
 
 def bare_seconds(model: Model, shapes: list[tuple[int, int]], dtype: torch.dtype) -> float:
     """For views of these shapes, already on the device and in full batches. A CPU gives each thread its own."""
     backbone, device, seconds = model.backbone.for_inference(model.depth, dtype), model.backbone.mean.device, 0.0
-    size, threads = FrozenPart(model, dtype, device).batch_size, torch.get_num_threads() if device.type == "cpu" else 1
+    size, threads = (
+        FrozenBackbone(model, dtype, device).batch_size,
+        torch.get_num_threads() if device.type == "cpu" else 1,
+    )
 
     def timed(batches: list[Tensor]) -> float:
         started = time.monotonic()
-        with side_by_side(
+        with parallel_map(
             lambda pixels: backbone([pixels], 0, model.depth)[-1][0, 0, 0, 0], batches, device
         ) as results:
             torch.stack(list(results)).cpu()

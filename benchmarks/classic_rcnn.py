@@ -17,12 +17,12 @@ from measure import detector
 from PIL import Image
 from torchvision.transforms.v2 import functional
 
-from detector.data.course import SMALL_SET
+from detector.config.source import Source
 from detector.data.dataset import open_dataset
+from detector.data.formats.course import SMALL_SET
 from detector.data.images import read_image
 from detector.data.proposals import selective_search
 from detector.evaluation.matching import overlaps
-from detector.settings import Source
 
 IMAGES = {"train": 200, "val": 30, "test": 80}
 POSITIVES, NEGATIVES, CANDIDATES = 10, 16, 100  # regions an image

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from measure import detector
 
-from detector.run import RunFolder
+from detector.runs.folder import RunFolder
 
 JOB = ("--partition", "gpu", "--nodes", 2, "--device", "cpu", "--cpus", 1)
 

@@ -21,12 +21,12 @@ import speed
 import torch
 
 import detector
+from detector.config.settings import Settings
 from detector.data.demo import write_shapes
-from detector.errors import Stopped
-from detector.plan import make_plan
-from detector.run import RunFolder
-from detector.settings import Settings
+from detector.runs.folder import RunFolder
+from detector.training.plan import make_plan
 from detector.training.start import start
+from detector.utils.errors import Stopped
 
 TASKS = {
     "region": {},

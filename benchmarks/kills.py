@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from detector.data.demo import write_shapes
-from detector.run import RunFolder
+from detector.runs.folder import RunFolder
 
 
 def command(folder: Path, name: str, kills: int) -> list[str]:

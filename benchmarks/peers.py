@@ -14,12 +14,13 @@ import torch
 from contenders import Contest
 from matplotlib.figure import Figure
 
+from detector.config.settings import Compute
+from detector.config.source import Source
 from detector.data.dataset import open_dataset
 from detector.data.splits import training_splits
 from detector.model.weights import find_weights
-from detector.settings import Compute, Source
-from detector.training.hardware import set_up
-from detector.training.launch import Seat
+from detector.runtime.hardware import set_up
+from detector.runtime.launch import RankContext
 
 TITLES = {
     "ours": "detector",
@@ -57,7 +58,7 @@ def main() -> None:
     for name in options.only:
         (folder := options.folder.absolute() / name).mkdir(parents=True)
         contest = Contest(options.data, train, test, find_weights("resnet18", None), 60 * options.minutes, folder)
-        set_up(Compute(device="cpu"), Seat())  # all get the threads and the allocator that we have
+        set_up(Compute(device="cpu"), RankContext())  # all get the threads and the allocator that we have
         torch.manual_seed(0)
         points = []
         for seconds, score in importlib.import_module(f"contenders.{name}").compete(contest):

@@ -37,7 +37,7 @@ def main() -> None:
             print(count, "images:", predict(options.run, paths, count, options.precision), flush=True)
         return
     loaded = Detector.load(options.run, "cpu", options.precision)
-    shapes = [loaded.model.framing.shape(*read_header(str(path))[:2]) for path in paths]
+    shapes = [loaded.model.resize_policy.shape(*read_header(str(path))[:2]) for path in paths]
     # A tenth of the images before and another after, since a machine's speed drifts.
     before = bare_seconds(loaded.model, shapes[::10], loaded.hardware.backbone_dtype)
     ours = predict(options.run, paths, len(paths), options.precision)

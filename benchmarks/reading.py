@@ -17,7 +17,7 @@ from PIL import Image
 OPEN = """
 import sys, time, pathlib
 from detector.data.dataset import open_dataset
-from detector.settings import Source
+from detector.config.source import Source
 started = time.monotonic()
 splits = open_dataset(Source(data=(sys.argv[1],)), pathlib.Path()).splits
 seconds = time.monotonic() - started
@@ -45,15 +45,15 @@ def write_coco(folder: Path, images: int, boxes: int) -> None:
 
 def worker_memory(folder: Path) -> list[int]:
     """The larger private memory of two workers, in MB, at five points of an epoch."""
+    from detector.config.source import Source
     from detector.data.dataset import open_dataset
-    from detector.data.loader import loading
-    from detector.data.sampler import epoch_batches
-    from detector.data.samples import Samples
-    from detector.data.views import Framing
-    from detector.settings import Source
+    from detector.data.loading.dataset import DetectionDataset
+    from detector.data.loading.sampler import epoch_batches
+    from detector.data.transforms.views import ResizePolicy
+    from detector.runtime.loader import loading
 
     records = open_dataset(Source(data=(str(folder),)), folder).splits["train"]
-    samples = Samples(records, Framing("whole", 32, 32), [""] * len(records))
+    samples = DetectionDataset(records, ResizePolicy("whole", 32, 32), [""] * len(records))
     batches, sizes = epoch_batches(samples.shapes, 64, 0, 0), []
     with loading(samples.batch, batches, workers=2) as loaded:
         for step, _ in enumerate(loaded):

@@ -7,10 +7,10 @@ import sys
 import time
 from pathlib import Path
 
+from detector.config.source import Source
 from detector.data.dataset import open_dataset
 from detector.evaluation.metrics import detection_metrics
 from detector.evaluation.results import read_devkit
-from detector.settings import Source
 
 
 def main(data: str, folder: str) -> None:

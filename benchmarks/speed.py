@@ -17,15 +17,15 @@ import torch
 from bare import bare_seconds
 from contenders import IMAGE_SIZE, faster_rcnn
 
-from detector.data.sampler import epoch_batches
-from detector.model.network import FrozenPart
-from detector.plan import Plan, make_plan
-from detector.settings import Settings
-from detector.training.features import checked_digests, keep_on_device, make_samples
-from detector.training.launch import Seat
-from detector.training.loop import Trainer
-from detector.training.session import Session
+from detector.config.settings import Settings
+from detector.data.loading.sampler import epoch_batches
+from detector.features.fill import checked_digests, keep_on_device, make_datasets
+from detector.features.frozen import FrozenBackbone
+from detector.runtime.launch import RankContext
+from detector.runtime.runtime import Runtime
+from detector.training.plan import Plan, make_plan
 from detector.training.train import first_model
+from detector.training.trainer import Trainer
 
 _BATCH_SIZE, _WARM_UP, _TURNS = 8, 4, 3
 
@@ -33,18 +33,18 @@ _BATCH_SIZE, _WARM_UP, _TURNS = 8, 4, 3
 def fill(settings: Settings, images: int) -> None:
     with (
         tempfile.TemporaryDirectory() as cache,
-        Session(dataclasses.replace(settings, cache=cache), Seat(quiet=True)) as session,
+        Runtime(dataclasses.replace(settings, cache=cache), RankContext(quiet=True)) as runtime,
     ):
         plan = make_plan(settings)
         model, records, dtype = (
-            first_model(plan).to(session.device),
+            first_model(plan).to(runtime.device),
             plan.train[:images],
-            session.hardware.backbone_dtype,
+            runtime.hardware.backbone_dtype,
         )
-        shapes = [model.framing.shape(*size) for size in records.sizes.tolist()]
-        checked_digests(records.paths.tolist(), session)
+        shapes = [model.resize_policy.shape(*size) for size in records.sizes.tolist()]
+        checked_digests(records.paths.tolist(), runtime)
         before, started = bare_seconds(model, shapes[::4], dtype), time.monotonic()
-        make_samples([records], FrozenPart(model, dtype, session.device), session, flip=True)
+        make_datasets([records], FrozenBackbone(model, dtype, runtime.device), runtime, flip=True)
         ours = time.monotonic() - started
         bare = 4 * (before + bare_seconds(model, shapes[2::4], dtype))
     views = 2 * len(records)
@@ -70,11 +70,11 @@ def images_per_second(step: Callable[..., object], jobs: Iterable[tuple], device
 @contextmanager
 def training(plan: Plan) -> Iterator[Trainer]:
     """A trainer that is ready for steps, and writes nothing."""
-    with Session(plan.settings, Seat(quiet=True)) as session:
-        frozen = FrozenPart(first_model(plan).to(session.device), session.hardware.backbone_dtype, session.device)
-        (samples,) = make_samples([plan.train], frozen, session, flip=True)
-        keep_on_device([samples], session)
-        trainer = Trainer(plan.settings, samples, samples, frozen, session, journal=None)
+    with Runtime(plan.settings, RankContext(quiet=True)) as runtime:
+        frozen = FrozenBackbone(first_model(plan).to(runtime.device), runtime.hardware.backbone_dtype, runtime.device)
+        (samples,) = make_datasets([plan.train], frozen, runtime, flip=True)
+        keep_on_device([samples], runtime)
+        trainer = Trainer(plan.settings, samples, samples, frozen, runtime, journal=None)
         trainer.calibrate()
         yield trainer
 
@@ -82,9 +82,11 @@ def training(plan: Plan) -> Iterator[Trainer]:
 def step_beside_memory(title: str, plan: Plan, steps: int) -> float:
     """Images a second with the loader. It takes turns with the same steps from memory, as a machine's speed drifts."""
     with training(plan) as trainer:
-        device, samples, loaded, in_memory = trainer.session.device, trainer.train, [], []
+        device, samples, loaded, in_memory = trainer.runtime.device, trainer.train, [], []
         order = epoch_batches(samples.shapes[: len(samples)], _BATCH_SIZE, 0, 0)[: _WARM_UP + steps]
-        held = [([each.to(device) for each in passes], real) for passes, real in map(trainer.share(0), order)]
+        held = [
+            ([each.to(device) for each in microbatches], real) for microbatches, real in map(trainer.share(0), order)
+        ]
         for _ in range(_TURNS):
             in_memory.append(images_per_second(trainer.step, zip(order, held, strict=True), device))
             with trainer.loading(0, order) as shares:

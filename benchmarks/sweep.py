@@ -9,8 +9,8 @@ from pathlib import Path
 
 from measure import detector
 
-from detector.run import RunFolder
-from jobs.tuning.ledger import Ledger
+from detector.runs.folder import RunFolder
+from jobs.tuning.state import SweepState
 from slurm import ray_cluster
 
 SPACE = ("lr=0.0002,0.0007,0.002,0.005", "hidden_layers=0,1,2")
@@ -62,16 +62,16 @@ def main(data: str, name: str) -> None:
         f"{sweep.output}\none run: {single}\nsweep: {sweep}, {sweep.seconds / single.seconds:.2f} times one run",
         flush=True,
     )
-    ledger = Ledger.read(run)
-    plain = plain_tune_seconds(data, folder, len(ledger.trials), ledger.trials[0].epochs)
+    sweep = SweepState.read(run)
+    plain = plain_tune_seconds(data, folder, len(sweep.trials), sweep.trials[0].epochs)
     print(f"plain Ray Tune, scaled: {plain:.0f} s, {plain / sweep.seconds:.1f} times the sweep", flush=True)
 
     # A resume is exact, so a stopped trial that is continued ends just as one that was never stopped.
-    trials = [run.trial(trial.number) for trial in ledger.trials]
+    trials = [run.trial(trial.number) for trial in sweep.trials]
     with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(lambda trial: detector("resume", trial.path, "--threads", 1), trials))
     scores = [trial.read_metrics()["voc07_map"] for trial in trials]
-    print(f"winner: {ledger.best().score:.4f}; all run to their ends: {' '.join(f'{score:.4f}' for score in scores)}")
+    print(f"winner: {sweep.best().score:.4f}; all run to their ends: {' '.join(f'{score:.4f}' for score in scores)}")
 
 
 if __name__ == "__main__":

@@ -6,16 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from detector.config.settings import Compute, Settings, cache_folder, updated
+from detector.config.source import Source
 from detector.data.records import Records
-from detector.errors import Stopped
-from detector.evaluation.subject import run_records
-from detector.plan import make_plan
-from detector.progress import say
-from detector.recipes import laid_over_defaults, read_recipe
-from detector.run import RunFolder, model_file, with_out
-from detector.settings import Compute, Settings, Source, cache_folder, updated
-from detector.training.launch import Seat, launch
+from detector.inference.subject import run_records
+from detector.runs.defaults import laid_over_defaults, read_recipe
+from detector.runs.folder import RunFolder, model_file, with_out
+from detector.runtime.launch import RankContext, launch
+from detector.training.plan import make_plan
 from detector.training.start import start
+from detector.utils.errors import Stopped
+from detector.utils.progress import say
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Sequence[PathLike]
@@ -53,7 +54,7 @@ def evaluate(run: PathLike, data: Data = (), split: str | None = None, **compute
         raise KeyboardInterrupt from None
 
 
-def score_rank(model: Path, split: str, records: Records, settings: Compute, seat: Seat) -> dict[str, Any]:
-    from detector.evaluation.evaluate import evaluate_saved
+def score_rank(model: Path, split: str, records: Records, settings: Compute, context: RankContext) -> dict[str, Any]:
+    from detector.inference.evaluate import evaluate_saved
 
-    return {"split": split, **evaluate_saved(model, records, settings, seat)[1]}
+    return {"split": split, **evaluate_saved(model, records, settings, context)[1]}

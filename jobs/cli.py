@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from detector import __version__
-from detector.errors import Stopped, TrainingError, UserError
-from detector.garbage import collect_garbage_rarely
+from detector.utils.errors import Stopped, TrainingError, UserError
+from detector.utils.garbage import collect_garbage_rarely
 from slurm.errors import SlurmError
 
-# Each is a module here with `main(arguments) -> exit code`, imported only when it is called.
+# Each is a module of jobs/commands, imported only when it is called.
 COMMANDS = {
     "train": "train a model on this machine",
     "submit": "train a model as a Slurm job",
@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # the process is ours
         collect_garbage_rarely()
     try:
-        return importlib.import_module(f"jobs.{command}_command").main(rest)
+        return importlib.import_module(f"jobs.commands.{command}").main(rest)
     except (UserError, SlurmError) as error:
         return _fail(error, 2)
     except TrainingError as error:

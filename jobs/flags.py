@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import tyro
 
-from detector.recipes import laid_over_defaults, read_recipe
-from detector.settings import Settings, check, field_names
+from detector.config.settings import Settings, check, field_names
+from detector.runs.defaults import laid_over_defaults, read_recipe
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from detector.errors import UserError
-from detector.files import write_file
-from detector.lease import current_holder
-from detector.run import RunFolder, State
+from detector.runs.folder import RunFolder, State
+from detector.utils.errors import UserError
+from detector.utils.files import write_file
+from detector.utils.lease import current_holder
 from slurm import commands
 from slurm.jobfolder import JobFolder
 

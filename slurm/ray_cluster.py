@@ -76,8 +76,8 @@ def _daemons(
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         with log.open("a") as output:
-            keeper = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), folder, *command],
+            reaper = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), folder, *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -89,10 +89,10 @@ def _daemons(
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def check() -> None:
-        if keeper.poll() is not None:
+        if reaper.poll() is not None:
             raise Failed(f"Ray ended on {socket.gethostname()}. See {log}.")
 
-    with keeper:
+    with reaper:
         yield check, folder
 
 

@@ -4,8 +4,9 @@ import json
 import os
 from pathlib import Path
 
+from detector.config.settings import cache_folder
+from detector.config.source import Source
 from detector.data.dataset import open_dataset
-from detector.settings import Source, cache_folder
 
 
 def read(*paths, **options):

@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from detector.data.records import Boxes, Records
 from detector.evaluation.detections import Detections
-from detector.run import RunFolder
+from detector.runs.folder import RunFolder
 from jobs.cli import main
 
 ROOT = Path(__file__).parent.parent

@@ -9,9 +9,9 @@ import torch
 from helpers import metrics, ok
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
-from detector.errors import UserError
 from detector.model.backbones import build_backbone
 from detector.model.layers import WIDTH, Maps, Neck
+from detector.utils.errors import UserError
 from jobs.flags import recipe_settings
 
 

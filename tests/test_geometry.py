@@ -11,15 +11,15 @@ from helpers import plain_iou, records_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detector.data.pixels import cut_views
-from detector.data.sampler import epoch_batches, rank_passes
-from detector.data.samples import collate
-from detector.data.views import Framing, View, zoomed
+from detector.data.loading.dataset import collate
+from detector.data.loading.sampler import epoch_batches, rank_microbatches
+from detector.data.transforms.pixels import cut_views
+from detector.data.transforms.views import ResizePolicy, View, zoomed
+from detector.inference.postprocess import nms
 from detector.model import boxes as ops
 from detector.model.layers import roi_align
 from detector.tasks.base import Candidates
 from detector.tasks.grid import assign, cell_centres, decode_boxes, target_tensor
-from detector.training.scoring import survivors
 
 boxes = st.builds(lambda x, y, w, h: (x, y, x + w, y + h), *[st.integers(0, 59)] * 2, *[st.integers(6, 40)] * 2)
 fits = st.sampled_from(["whole", "square", "center"])
@@ -34,7 +34,7 @@ def batch_of(rows, shape=(100, 100)):
 def test_boxes_follow_the_image_through_resize_crop_and_flip(box, fit, width, height, mirrored, zoom_seed):
     pixels = np.zeros((height, width, 3), np.uint8)
     pixels[box[1] : box[3], box[0] : box[2]] = 255
-    view = dataclasses.replace(Framing(fit, 224, 32, 0.875).view(width, height), mirrored=mirrored)
+    view = dataclasses.replace(ResizePolicy(fit, 224, 32, 0.875).view(width, height), mirrored=mirrored)
     view = view if zoom_seed is None else zoomed(view, np.random.default_rng(zoom_seed))
     moved = view.from_image(np.array([box], float))
     assert view.to_image(moved)[0] == pytest.approx(box)
@@ -98,7 +98,7 @@ def test_nms_agrees_with_a_plain_loop(rows):
         if all(label != other_label or plain_iou(box, other) <= 0.5 for other, other_label in kept):
             kept.append((box, label))
     corners, labels = (torch.tensor(column) for column in zip(*rows, strict=True))
-    result = survivors(Candidates(corners.float(), torch.linspace(1, 0.1, len(rows)), labels), 100)
+    result = nms(Candidates(corners.float(), torch.linspace(1, 0.1, len(rows)), labels), 100)
     assert list(zip(map(tuple, result.boxes.tolist()), result.labels.tolist(), strict=True)) == kept
 
 
@@ -123,9 +123,11 @@ def test_each_image_is_taken_once_an_epoch_on_any_number_of_ranks(shapes, batch_
     batches = epoch_batches(shapes, batch_size, seed=1, epoch=2)
     assert sorted(np.concatenate(batches)) == list(range(len(shapes)))
     for batch in batches:
-        passes = [each for rank in range(ranks) for each in rank_passes(batch, shapes, rank, ranks, accumulate)]
-        assert sorted(np.concatenate(passes)) == sorted(batch)
-        assert all(len(set(shapes[each])) == 1 for each in passes)
+        microbatches = [
+            each for rank in range(ranks) for each in rank_microbatches(batch, shapes, rank, ranks, accumulate)
+        ]
+        assert sorted(np.concatenate(microbatches)) == sorted(batch)
+        assert all(len(set(shapes[each])) == 1 for each in microbatches)
 
 
 def test_order_follows_seed_and_epoch():

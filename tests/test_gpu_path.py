@@ -7,12 +7,12 @@ import pytest
 import torch
 from helpers import TINY, assert_identical, ok
 
-from detector.data.samples import Augmentation, Samples
-from detector.data.store import FeatureStore
-from detector.plan import make_plan
-from detector.settings import Settings
-from detector.tasks.base import Totals
-from detector.training.hardware import Hardware
+from detector.config.settings import Settings
+from detector.data.loading.dataset import Augmentation, DetectionDataset
+from detector.features.store import FeatureStore
+from detector.runtime.hardware import Hardware
+from detector.tasks.base import LossNormalizers
+from detector.training.plan import make_plan
 from detector.training.train import first_model
 
 
@@ -41,9 +41,9 @@ def test_a_pass_never_reads_a_value_back_from_its_device(shapes, changes):
     plan = make_plan(Settings(data=(str(shapes),), backbone="resnet18", image_size=64, unfreeze="all", **changes))
     model, meta = first_model(plan).to("meta"), torch.device("meta")
     records = plan.train[model.task.chosen(plan.train)]
-    samples = Samples(records, model.framing, [""] * len(records))
+    samples = DetectionDataset(records, model.resize_policy, [""] * len(records))
     batch = samples.batch(np.arange(4), Augmentation(0, 0, model.task.noise, pixels=True)).to(meta)
-    losses, counts = model.task.losses(model.train()(batch), batch, Totals(4, 4, 4))
+    losses, counts = model.task.losses(model.train()(batch), batch, LossNormalizers(4, 4, 4))
     sum(losses.values()).backward()
     assert all(each.is_meta for each in (*losses.values(), *counts.values()))
     assert all(each.grad is not None for each in model.parameters())

@@ -19,8 +19,8 @@ from PIL import Image
 import detector
 from detector import Detector
 from detector.data.images import read_image
-from detector.data.pixels import cut_views
-from detector.data.views import Framing
+from detector.data.transforms.pixels import cut_views
+from detector.data.transforms.views import ResizePolicy
 
 
 def test_the_model_file_alone_predicts_offline(trained, shapes, tmp_path):
@@ -151,14 +151,14 @@ def test_onnx_gives_torchs_detections(real_data, shapes, flags):
 @given(st.integers(1, 900), st.integers(1, 900), st.sampled_from(["whole", "square", "center"]))
 def test_onnx_frames_an_image_byte_for_byte(width, height, fit):
     onnxruntime = pytest.importorskip("onnxruntime")
-    from detector.model.export import chained, framing_graphs
+    from detector.inference.onnx_export import chained, resize_graphs
 
-    framing, image = (
-        Framing(fit, 98, 14, 0.875),
+    resize_policy, image = (
+        ResizePolicy(fit, 98, 14, 0.875),
         np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8),
     )
-    session = onnxruntime.InferenceSession(chained(*framing_graphs(framing)).SerializeToString())
-    expected = cut_views(image, (width, height), [framing.view(width, height)])
+    session = onnxruntime.InferenceSession(chained(*resize_graphs(resize_policy)).SerializeToString())
+    expected = cut_views(image, (width, height), [resize_policy.view(width, height)])
     np.testing.assert_array_equal(session.run(None, {"image": image})[0], expected)
 
 

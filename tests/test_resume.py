@@ -26,13 +26,13 @@ from helpers import (
     until_step,
 )
 
-from detector.errors import Stopped, TrainingError, UserError
-from detector.lease import EXPIRY_SECONDS, Lease, current_holder
-from detector.plan import make_plan
-from detector.run import RunFolder
-from detector.settings import Settings
+from detector.config.settings import Settings
+from detector.runs.folder import RunFolder
 from detector.tasks.region import RegionTask
+from detector.training.plan import make_plan
 from detector.training.start import start
+from detector.utils.errors import Stopped, TrainingError, UserError
+from detector.utils.lease import EXPIRY_SECONDS, Lease, current_holder
 
 LONG = (*TINY, "--epochs", 8)
 

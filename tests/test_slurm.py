@@ -22,7 +22,7 @@ from helpers import (
     until_step,
 )
 
-from detector.run import RunFolder
+from detector.runs.folder import RunFolder
 from slurm.commands import call, queued_state
 from slurm.errors import SlurmError
 from slurm.request import minutes
@@ -136,7 +136,7 @@ def test_a_queued_job_keeps_its_code_and_its_store(slurm, shapes, tmp_path):
     ok("train", "--data", shapes, *TINY, "--cache", "store", "--out", "earlier")
     arguments = (*JOB, "--data", shapes, *TINY, "--cache", "store", "--sbatch", "hold", "--out", "run")
     subprocess.run([sys.executable, "checkout/jobs/submit.py", *map(str, arguments)], check=True)
-    (tmp_path / "checkout/detector/training/loop.py").write_text("raise SystemExit('edited')")
+    (tmp_path / "checkout/detector/training/trainer.py").write_text("raise SystemExit('edited')")
     assert status("run")["state"] == "pending"
     assert len(cli("cache", "prune", "--cache", "store", "--json").json()) == 1
     call("scontrol", "release", status("run")["job_id"])

@@ -28,12 +28,12 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detector.lease import current_holder
-from detector.run import RunFolder
-from detector.settings import Settings
+from detector.config.settings import Settings
+from detector.runs.folder import RunFolder
+from detector.utils.lease import current_holder
 from jobs.tuning.halving import next_trial, rung_epoch, rung_share
-from jobs.tuning.ledger import Ledger, Trial
 from jobs.tuning.space import Search, planned_points, read_space
+from jobs.tuning.state import SweepState, Trial
 
 
 def finished(process):
@@ -49,7 +49,7 @@ def rows(run):
 
 
 def trials(run):
-    return Ledger.read(RunFolder(run)).trials if Path(run, "sweep.json").exists() else []
+    return SweepState.read(RunFolder(run)).trials if Path(run, "sweep.json").exists() else []
 
 
 def processes_in(offline):
@@ -256,9 +256,9 @@ def test_the_points_of_a_space():
 )
 def test_halving_takes_the_best_trial_to_its_end(qualities, epochs, slots, is_eager):
     search = Search(budget_minutes=1 if is_eager else None)
-    ledger, running = Ledger(Settings(), {}, search, [Trial(number, {}) for number in range(len(qualities))]), []
+    sweep, running = SweepState(Settings(), {}, search, [Trial(number, {}) for number in range(len(qualities))]), []
     while True:
-        while len(running) < slots and (trial := next_trial(ledger)):
+        while len(running) < slots and (trial := next_trial(sweep)):
             trial.state = "running"
             running.append(trial)
         if not running:
@@ -269,7 +269,7 @@ def test_halving_takes_the_best_trial_to_its_end(qualities, epochs, slots, is_ea
             epochs,
         )
         trial.state = "finished" if len(trial.scores) == epochs else "paused"
-    assert ledger.trials[qualities.index(max(qualities))].state == "finished"
-    assert all(len(trial.scores) >= search.grace * epochs for trial in ledger.trials)
+    assert sweep.trials[qualities.index(max(qualities))].state == "finished"
+    assert all(len(trial.scores) >= search.grace * epochs for trial in sweep.trials)
     if len(qualities) >= 12 <= epochs and not is_eager:
-        assert sum(len(trial.scores) for trial in ledger.trials) < 0.5 * epochs * len(qualities)
+        assert sum(len(trial.scores) for trial in sweep.trials) < 0.5 * epochs * len(qualities)

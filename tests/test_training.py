@@ -29,12 +29,12 @@ from helpers import (
 )
 from PIL import Image
 
-from detector.data.loader import loading
+from detector.data.loading.dataset import DetectionDataset
+from detector.data.loading.sampler import epoch_batches
 from detector.data.records import Records
-from detector.data.sampler import epoch_batches
-from detector.data.samples import Samples
-from detector.data.views import Framing
+from detector.data.transforms.views import ResizePolicy
 from detector.model.backbones import Backbone
+from detector.runtime.loader import loading
 
 
 def test_a_run_learns_and_leaves_its_files(trained):
@@ -159,7 +159,7 @@ def test_flags_win_over_a_recipe_and_a_config_is_a_recipe(shapes, tmp_path):
     (tmp_path / "mine.toml").write_bytes(b'\xef\xbb\xbflr = 0.001\r\nhidden-layers = 2\r\nclasses = ["Square"]\r\n')
     ok("train", "--recipe", "mine.toml", "--data", shapes, *TINY, "--lr", 0.004, "--out", "first")
     config = tomllib.loads((tmp_path / "first/config.toml").read_text())
-    assert (config["lr"], config["hidden_layers"], config["batch_size"], config["format_version"]) == (0.004, 2, 8, 1)
+    assert (config["lr"], config["hidden_layers"], config["batch_size"], config["format_version"]) == (0.004, 2, 8, 2)
     assert list(metrics("first")["per_class"]) == ["square"]
     ok("train", "--recipe", "first/config.toml", "--out", "second")
     assert_identical("first", "second")
@@ -261,7 +261,7 @@ def test_processes_that_want_the_same_weights_download_them_once(tmp_path):
 def test_loader_workers_do_not_copy_the_records(shapes):
     records = read(shapes).splits["train"]
     records = Records.joined([records] * 2500)
-    samples = Samples(records, Framing("whole", 32, 32), [""] * len(records))
+    samples = DetectionDataset(records, ResizePolicy("whole", 32, 32), [""] * len(records))
     batches, private = np.array_split(np.random.default_rng(0).permutation(len(records))[:2400], 300), []
     with loading(samples.batch, batches, workers=1) as loaded:
         for step, _ in enumerate(loaded):

@@ -15,7 +15,7 @@ from torch import Tensor
 from detector.data.records import Records
 from detector.evaluation.detections import Detections
 from detector.evaluation.metrics import detection_metrics
-from detector.training.hardware import working_dtypes
+from detector.runtime.hardware import working_dtypes
 
 IMAGE_SIZE = 320  # the square root of the area, which is what `auto` gives us on VOC
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

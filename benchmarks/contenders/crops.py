@@ -18,10 +18,10 @@ from torchvision.transforms.v2 import functional
 from contenders import MEAN, STD, Contest, mixed_precision, resnet18, set_rate
 from contenders.faster_rcnn import sample
 from detector.data.images import read_image
-from detector.data.loader import loading
 from detector.data.proposals import selective_search
 from detector.data.records import Records
 from detector.model.boxes import as_fractions, from_fractions
+from detector.runtime.loader import loading
 
 _POSITIVES, _NEGATIVES, _CANDIDATES = 8, 16, 100
 _WHOLE = torch.tensor([0.0, 0.0, 1.0, 1.0])

@@ -20,8 +20,8 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.ops import MultiScaleRoIAlign
 
 from contenders import IMAGE_SIZE, SCORED_AT, Contest, mixed_precision, resnet18, set_rate
+from detector.data.loading.sampler import epoch_batches
 from detector.data.records import Records
-from detector.data.sampler import epoch_batches
 
 _BATCH_SIZE, _WIDTH = 4, 128
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from measure import detector
 
 from contenders import IMAGE_SIZE, Contest
-from detector.evaluation.evaluate import evaluate_saved
-from detector.settings import Compute
-from detector.training.launch import Seat
+from detector.config.settings import Compute
+from detector.inference.evaluate import evaluate_saved
+from detector.runtime.launch import RankContext
 
 
 def compete(contest: Contest) -> Iterator[tuple[float, float]]:
@@ -17,5 +17,5 @@ def compete(contest: Contest) -> Iterator[tuple[float, float]]:
         run, cache = contest.folder / f"epochs-{epochs}", contest.folder / f"cache-{epochs}"
         training = detector("train", *data, *model, "--epochs", epochs, "--cache", cache, "--out", run)
         print(f"detector, --epochs {epochs}: {training}", flush=True)
-        _, metrics = evaluate_saved(run / "model.safetensors", contest.test, Compute(cache=str(cache)), Seat())
+        _, metrics = evaluate_saved(run / "model.safetensors", contest.test, Compute(cache=str(cache)), RankContext())
         yield training.seconds, metrics["voc07_map"]

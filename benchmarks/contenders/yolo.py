@@ -15,10 +15,10 @@ import yaml
 from torchvision.transforms import Normalize
 
 from contenders import MEAN, SCORED_AT, STD, Contest, resnet18
+from detector.config.settings import Compute
 from detector.data.records import Records
-from detector.settings import Compute
-from detector.training.hardware import set_up
-from detector.training.launch import Seat
+from detector.runtime.hardware import set_up
+from detector.runtime.launch import RankContext
 
 _SIDE = 352
 _UPSAMPLE = [-1, 1, "nn.Upsample", [None, 2, "nearest"]]
@@ -65,7 +65,7 @@ def compete(contest: Contest) -> Iterator[tuple[float, float]]:
     snapshots, started = [], time.monotonic()
 
     def bring_weights(trainer) -> None:  # noqa: ANN001
-        set_up(Compute(device="cpu"), Seat())  # it would leave a core unused
+        set_up(Compute(device="cpu"), RankContext())  # it would leave a core unused
         for model in (trainer.model, trainer.ema.ema):
             stem, *rest = list(resnet18(contest.weights).requires_grad_(False).children())[:-2]
             model.model[0].m = torch.nn.Sequential(torch.nn.Sequential(Normalize(MEAN, STD), stem), *rest)

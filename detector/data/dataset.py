@@ -6,16 +6,16 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from detector.data import coco, course, voc, yolo
-from detector.data.annotations import Problem, pack
+from detector.config.source import Source
 from detector.data.demo import demo_folder
 from detector.data.digests import image_digests
 from detector.data.downloads import ARCHIVES, voc_folder
-from detector.data.layout import Layout, split_name
+from detector.data.formats import coco, course, voc, yolo
+from detector.data.formats.annotations import Problem, pack
+from detector.data.formats.layout import Layout, split_name
 from detector.data.records import Records, merged_classes
-from detector.errors import UserError
-from detector.garbage import no_garbage_collection
-from detector.settings import Source
+from detector.utils.errors import UserError
+from detector.utils.garbage import no_garbage_collection
 
 READERS = {"voc": voc, "coco": coco, "yolo": yolo, "course": course}
 NAMED_DATA = ("demo", *ARCHIVES)

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement
 import numpy as np
 from PIL import Image, ImageDraw
 
-from detector.data.annotations import Object
+from detector.data.formats.annotations import Object
 
 SHAPES = ("circle", "square", "triangle")
 SPLITS = {"train": 192, "val": 48, "test": 48}

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from detector.data.annotations import Problem
+from detector.data.formats.annotations import Problem
 from detector.data.images import UNREADABLE, read_image, why_unreadable
-from detector.files import write_file
+from detector.utils.files import write_file
 
 # A file changed this recently could change again within the same tick of its file system's clock.
 _SETTLED_NANOSECONDS = 2_000_000_000

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from detector.errors import UserError
-from detector.model.weights import is_offline
-from detector.progress import say
+from detector.utils.errors import UserError
+from detector.utils.offline import is_offline
+from detector.utils.progress import say
 
 # Keys of torchvision's table of addresses and checksums.
 ARCHIVES = {"voc2007": ("2007", "2007-test"), "voc2012": ("2012",)}

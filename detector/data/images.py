@@ -1,15 +1,16 @@
 """Opening images as people have them: any mode, any orientation, whatever the extension says."""
 
-import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from detector.files import LEASE_FOLDER, OUTPUT_MARKER, describe
+from detector.utils.files import describe
+
+PixelRange = tuple[float, float]  # the values that become black and white in an image of more than 8 bits
 
 MAX_PIXELS = 178_000_000  # where Pillow itself refuses
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".jfif", ".avif")
@@ -34,30 +35,6 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # dama
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
-
-
-def walk_files(root: Path) -> Iterator[str]:
-    """Every visible file under `root` in a fixed order. Links are followed, but not round in circles.
-
-    Runs, predictions and pictures that we wrote inside a data folder are no data, and are passed over.
-    """
-
-    def visit(folder: str, above: frozenset[str]) -> Iterator[str]:
-        if (real := os.path.realpath(folder)) in above:
-            return
-        with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-        if above and any(entry.name in (OUTPUT_MARKER, LEASE_FOLDER) for entry in entries):
-            return
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name == "__MACOSX":
-                continue
-            if entry.is_dir():
-                yield from visit(entry.path, above | {real})
-            else:
-                yield entry.path
-
-    return visit(str(root), frozenset())
 
 
 def why_unreadable(error: Exception) -> str:
@@ -97,7 +74,7 @@ def read_header(path: str) -> tuple[int, int, int]:
         return width, height, orientation
 
 
-def upright_rgb(image: Image.Image) -> np.ndarray:
+def upright_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> np.ndarray:
     """(H, W, 3) uint8."""
     swap, mirror_x, mirror_y = ORIENTATIONS[_orientation(image)]
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
@@ -113,7 +90,7 @@ def upright_rgb(image: Image.Image) -> np.ndarray:
     return np.ascontiguousarray(pixels[:: -1 if mirror_y else 1, :: -1 if mirror_x else 1])
 
 
-def read_image(path: str | Path, shrink: float = 1.0) -> np.ndarray:
+def read_image(path: str | Path, shrink: float = 1.0, pixel_range: PixelRange | None = None) -> np.ndarray:
     """(H, W, 3) uint8, upright, for a caller that will shrink it so many times.
 
     A large JPEG comes back smaller, which decodes far faster, but still at twice the size that is wanted.
@@ -121,7 +98,12 @@ def read_image(path: str | Path, shrink: float = 1.0) -> np.ndarray:
     with _open(path) as image:
         if shrink >= 4:
             image.draft(None, (max(1, int(2 * image.width / shrink)), max(1, int(2 * image.height / shrink))))
-        return upright_rgb(image)
+        return upright_rgb(image, pixel_range)
+
+
+def measure_pixel_range(paths: Sequence[str]) -> PixelRange | None:
+    """One range for all of these images, or None if they have 8 bits."""
+    return None
 
 
 def upright_boxes(boxes: np.ndarray, orientation: int, width: float, height: float) -> np.ndarray:

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from detector.data.course import regions_of_entry
-from detector.data.layout import image_stem, loose
+from detector.data.formats.course import regions_of_entry
+from detector.data.formats.layout import image_stem, loose
 from detector.data.records import Boxes, areas
-from detector.errors import UserError
-from detector.files import MAX_LARGE_FILE_BYTES, parse_file, write_file
+from detector.utils.errors import UserError
+from detector.utils.files import MAX_LARGE_FILE_BYTES, parse_file, write_file
 
 _SEARCH_SIDE = 256  # the image's longer side while it is searched: time grows faster than its pixels
 _LEAST_SIDE = 12

@@ -10,7 +10,7 @@ import numpy as np
 
 from detector.data.dataset import Dataset
 from detector.data.records import Records
-from detector.errors import UserError
+from detector.utils.errors import UserError
 
 _HELD_OUT_SHARE, _HELD_OUT_MOST = 0.15, 250
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from detector.data.annotations import Problem
 from detector.data.dataset import Dataset
+from detector.data.formats.annotations import Problem
 from detector.data.records import Records, areas
 from detector.data.splits import hold_out
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from detector.data.course import box_of, class_of, field, listed
+from detector.data.formats.course import box_of, class_of, field, listed
 from detector.data.records import Boxes, Records
 from detector.evaluation.detections import Detections
 from detector.evaluation.metrics import detection_metrics, top_of_each_image
-from detector.files import parse_file
+from detector.utils.files import parse_file
 
 
 def check_one_image(path: Path) -> dict[str, Any]:

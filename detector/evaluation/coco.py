@@ -7,7 +7,7 @@ import numpy as np
 
 from detector.data.records import Boxes, Records
 from detector.evaluation.detections import Detections
-from detector.garbage import no_garbage_collection
+from detector.utils.garbage import no_garbage_collection
 
 
 def as_xywh(boxes: np.ndarray) -> np.ndarray:

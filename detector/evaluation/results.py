@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from detector.data.layout import image_stem, loose
+from detector.data.formats.layout import image_stem, loose
+from detector.data.formats.voc import from_devkit
 from detector.data.records import Records, merged_classes, positions
-from detector.data.voc import from_devkit
-from detector.errors import UserError
 from detector.evaluation.detections import Detections
-from detector.files import MAX_LARGE_FILE_BYTES, parse_file
-from detector.garbage import no_garbage_collection
+from detector.utils.errors import UserError
+from detector.utils.files import MAX_LARGE_FILE_BYTES, parse_file
+from detector.utils.garbage import no_garbage_collection
 
 
 @no_garbage_collection()

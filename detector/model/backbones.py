@@ -11,9 +11,9 @@ from timm.models import FeatureListNet, PretrainedCfg, VisionTransformer
 from torch import Tensor, nn
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
-from detector.errors import UserError
 from detector.model.layers import Dense
 from detector.model.weights import SSDLITE, TIMM_NAMES, timm_name
+from detector.utils.errors import UserError
 
 _ONEDNN_BLOCK = 16  # channels
 

@@ -71,7 +71,7 @@ def take(rows: Tensor, index: Tensor) -> Tensor:
     return rows[torch.arange(len(rows), device=rows.device)[:, None], index]
 
 
-def distinct(boxes: Tensor, scores: Tensor, count: int, threshold: float) -> Tensor:
+def fast_nms(boxes: Tensor, scores: Tensor, count: int, threshold: float) -> Tensor:
     """(B, count) indices of the best boxes that no better one overlaps, then of the best others.
 
     Unlike NMS, a box that is itself dropped still drops others. That makes it one matrix operation.

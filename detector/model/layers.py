@@ -87,7 +87,7 @@ class Pointwise(nn.Conv2d):
         return functional.conv2d(values, self.weight, self.bias, dilation=_TO_ONEDNN if _suits_onednn(values) else 1)
 
 
-class Answer(Dense):
+class OutputLayer(Dense):
     """The last layer of a branch, whose outputs mean particular classes. It starts out saying next to nothing."""
 
     def reset_parameters(self) -> None:
@@ -100,7 +100,7 @@ def mlp(inputs: int, outputs: int, hidden_layers: int, bias: Tensor | float = 0.
     for _ in range(hidden_layers):
         layers += [Dense(inputs, HIDDEN), nn.LayerNorm(HIDDEN), nn.GELU()]
         inputs = HIDDEN
-    last = Answer(inputs, outputs)
+    last = OutputLayer(inputs, outputs)
     last.bias.data += bias
     return nn.Sequential(*layers, last)
 

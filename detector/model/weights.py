@@ -5,8 +5,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from detector.errors import UserError
-from detector.settings import suggestion
+from detector.config.settings import suggestion
+from detector.utils.errors import UserError
+from detector.utils.offline import is_offline
 
 TIMM_NAMES = {
     "dinov2-small": "vit_small_patch14_dinov2.lvd142m",
@@ -49,10 +50,6 @@ def find_weights(backbone: str, file: str | None) -> Path:
             f"The weights of {backbone} are not cached and cannot be downloaded: {cause}. "
             "Run this once on a machine with internet access that shares the cache, or pass --weights FILE."
         ) from None
-
-
-def is_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def _repository(backbone: str) -> str:

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
+from detector.config.settings import number
 from detector.data.dataset import Dataset
 from detector.data.images import read_image
+from detector.data.loading.dataset import Batch, DetectionDataset, collate
+from detector.data.loading.sampler import microbatches
 from detector.data.records import Records, areas
-from detector.data.sampler import passes
-from detector.data.samples import Batch, Samples, collate
 from detector.data.survey import class_counts
 from detector.model.boxes import centres
 from detector.model.layers import Neck
-from detector.model.network import Model
 from detector.report import plots
 from detector.report.drawing import MISSED, Mark, captioned, class_colour, contact_sheet, draw_marks, label_text
-from detector.settings import number
 from detector.tasks.grid import Assignment, assign, target_tensor
+from detector.tasks.model import Model
 
 _SAMPLES, _SIDE = 12, 400
 
@@ -59,9 +59,13 @@ class GridViews:
     """The training images after preprocessing, and the cells that their objects get."""
 
     def __init__(self, model: Model, records: Records) -> None:
-        self.settings, self.records = model.blueprint.settings, records
-        framing = model.framing if model.framing.fit != "regions" else dataclasses.replace(model.framing, fit="whole")
-        self.samples = Samples(records, framing, [""] * len(records))
+        self.settings, self.records = model.config.settings, records
+        resize_policy = (
+            model.resize_policy
+            if model.resize_policy.fit != "regions"
+            else dataclasses.replace(model.resize_policy, fit="whole")
+        )
+        self.samples = DetectionDataset(records, resize_policy, [""] * len(records))
         self.neck = Neck(model.maps, number(self.settings.grid_stride))
 
     def _assigned(self, batch: Batch) -> tuple[tuple[int, int], Assignment]:
@@ -71,7 +75,7 @@ class GridViews:
     def objects_without_cell(self) -> tuple[int, int]:
         """How many lost every cell to another object, and of how many."""
         lost = total = 0
-        for images in passes(np.arange(len(self.samples)), self.samples.shapes, 32):
+        for images in microbatches(np.arange(len(self.samples)), self.samples.shapes, 32):
             objects, views = (
                 [self.records.objects.of_image(index) for index in images],
                 [self.samples.view(index) for index in images],

@@ -14,14 +14,14 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from detector import __version__
-from detector.files import write_file
-from detector.progress import duration
 from detector.report import plots, wording
 from detector.report.confusion import draw_confusion
 from detector.report.drawing import captioned, png_bytes
 from detector.report.review import Picture, Review
-from detector.run import RunFolder
+from detector.runs.folder import RunFolder
+from detector.utils.files import write_file
+from detector.utils.progress import duration
+from detector.utils.version import __version__
 
 _SAMPLES, _MISTAKES = 12, 6
 
@@ -35,7 +35,7 @@ def write_report(
     sweep: dict[str, Any] | None = None,
 ) -> None:
     chosen = review.named(images) or review.samples(_SAMPLES)
-    history, classes, headline = run.read_history(), review.records.classes, review.model.task.headline
+    history, classes, primary_metric = run.read_history(), review.records.classes, review.model.task.primary_metric
 
     def chart(name: str, image: Image.Image) -> str:
         write_file(run.pictures / f"{name}.png", content := png_bytes(image))
@@ -58,12 +58,12 @@ def write_report(
         name=run.path.name,
         split=titles.get(split, split),
         images=len(review.records),
-        settings=dataclasses.asdict(review.model.blueprint.settings) | {"data": " ".join(run.settings().data)},
+        settings=dataclasses.asdict(review.model.config.settings) | {"data": " ".join(run.settings().data)},
         has_boxes=review.model.task.has_boxes,
         min_score=review.min_score,
         cards=[
             (*wording.METRICS.get(key, (key, "")), metrics[key])
-            for key in dict.fromkeys([headline, *wording.METRICS])
+            for key in dict.fromkeys([primary_metric, *wording.METRICS])
             if key in metrics
         ],
         per_class=metrics["per_class"],
@@ -71,7 +71,7 @@ def write_report(
         confusion_unit=review.model.task.confusion_unit,
         best_epoch=history["best_epoch"],
         epochs=len(history["epochs"]),
-        curves=chart("loss-curves", plots.learning_curves(history["epochs"], headline)),
+        curves=chart("loss-curves", plots.learning_curves(history["epochs"], primary_metric)),
         confusions=[
             chart(f"confusion-{key}", draw_confusion(np.array(counts), classes, titles[key]))
             for key, counts in history["confusion"].items()
@@ -80,7 +80,7 @@ def write_report(
         samples=[photo(review.picture(index)) for index in chosen],
         mistakes=[photo(review.picture(index)) for index in review.worst(_MISTAKES)],
         sweep=sweep,
-        sweep_plot=sweep and chart("sweep", plots.sweep_scores(sweep["trials"], sweep["swept"], headline)),
+        sweep_plot=sweep and chart("sweep", plots.sweep_scores(sweep["trials"], sweep["swept"], primary_metric)),
         facts={
             "time spent": duration(run.read_metrics()["seconds"]),
             "hardware": history["hardware"],

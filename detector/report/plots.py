@@ -38,12 +38,12 @@ def _rendered(figure: Figure) -> Image.Image:
 
 
 @styled
-def learning_curves(epochs: Sequence[Mapping[str, Any]], headline: str) -> Image.Image:
+def learning_curves(epochs: Sequence[Mapping[str, Any]], primary_metric: str) -> Image.Image:
     terms, numbers = list(epochs[0]["train_loss"]), [each["epoch"] for each in epochs]
     terms = terms if len(terms) > 2 else terms[:1]
     figure, (score, *losses) = _panels(1 + len(terms), 3, 3.4, 2.5)
     score.plot(numbers, [each["score"] for each in epochs], ".-", color="C1")
-    score.set_title(f"validation {headline}")
+    score.set_title(f"validation {primary_metric}")
     for axes, term in zip(losses, terms, strict=True):
         for key, name in (("train_loss", "training"), ("val_loss", "validation")):
             axes.plot(numbers, [each[key][term] for each in epochs], ".-", label=name)
@@ -82,7 +82,7 @@ def precision_recall(curves: Mapping[str, np.ndarray]) -> Image.Image:
 
 
 @styled
-def sweep_scores(trials: Sequence[Mapping[str, Any]], swept: Sequence[str], headline: str) -> Image.Image:
+def sweep_scores(trials: Sequence[Mapping[str, Any]], swept: Sequence[str], primary_metric: str) -> Image.Image:
     """The score against each swept setting."""
     scored = [trial for trial in trials if trial["score"] is not None]
     figure, panels = _panels(len(swept), 3, 3.5, 3.0)
@@ -104,7 +104,7 @@ def sweep_scores(trials: Sequence[Mapping[str, Any]], swept: Sequence[str], head
             labels = [shortened(str(value), 14) for value in values]
             axes.set_xticks(range(len(values)), labels, rotation=30 * (sum(map(len, labels)) > 28))
             axes.set_xlim(-0.5, len(values) - 0.5)
-        axes.set(xlabel=name, ylabel=f"validation {headline}")
+        axes.set(xlabel=name, ylabel=f"validation {primary_metric}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return _rendered(figure)
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Self, TextIO
 
 from detector.data.images import read_image
-from detector.errors import UserError
-from detector.files import OUTPUT_MARKER, make_output_folder, replacing, write_file
-from detector.model.network import Model
-from detector.prediction import Prediction
+from detector.inference.predictor import Prediction
 from detector.report.drawing import Mark, class_colour, draw_marks, label_text
+from detector.tasks.model import Model
+from detector.utils.errors import UserError
+from detector.utils.files import OUTPUT_MARKER, make_output_folder, replacing, write_file
 
 
 def json_rows(prediction: Prediction) -> list[dict[str, Any]]:
@@ -48,11 +48,11 @@ class PredictionFolder(ExitStack):
         super().__init__()
         if kind != "json" and not model.task.has_boxes:
             raise UserError(
-                f"--format {kind} holds boxes, and a {model.blueprint.settings.task} model gives none. Use json."
+                f"--format {kind} holds boxes, and a {model.config.settings.task} model gives none. Use json."
             )
         self.folder, self.kind, self.draw, self.classes = folder, kind, draw, model.classes
         self.names = _distinct_names(paths)
-        self.class_ids = model.blueprint.class_ids or {
+        self.class_ids = model.config.class_ids or {
             name: label + (kind == "coco") for label, name in enumerate(model.classes)
         }
         self._claim()

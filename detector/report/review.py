@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from detector.data.formats.layout import image_stem, loose
 from detector.data.images import read_image
-from detector.data.layout import image_stem, loose
 from detector.data.records import Records, areas
-from detector.errors import UserError
 from detector.evaluation.detections import Detections
 from detector.evaluation.matching import match_in_turn, match_voc
 from detector.evaluation.metrics import CURVE_RECALLS, TOP, image_aps, precision_at_recalls
-from detector.model.network import Model
 from detector.report.drawing import CORRECT, IGNORED, MISSED, WRONG, Mark, draw_marks, label_text
+from detector.tasks.model import Model
+from detector.utils.errors import UserError
 
 _SIDE = 480
 _MOST_MARKS = 60
@@ -36,7 +36,7 @@ class Review:
 
     def rankings(self) -> dict[str, tuple[np.ndarray, np.ndarray, int]]:
         """For each class that is there: its detections' scores, which are correct, and how many objects it has."""
-        truth, matches = self.model.task.judge(self.detections, self.records, self.model.framing, match_voc)
+        truth, matches = self.model.task.judge(self.detections, self.records, self.model.resize_policy, match_voc)
         positives = np.bincount(truth.label[~truth.ignored], minlength=len(self.records.classes))
         rankings = {}
         for label in np.flatnonzero(positives):
@@ -70,7 +70,7 @@ class Review:
     def worst(self, count: int) -> list[int]:
         """Half for the surest wrong detections, half for the largest missed objects."""
         kept = self.detections[self.detections.score >= self.min_score]
-        truth, matches = self.model.task.judge(kept, self.records, self.model.framing, match_in_turn)
+        truth, matches = self.model.task.judge(kept, self.records, self.model.resize_policy, match_in_turn)
         wrong, missed = kept[matches.wrong], truth[~matches.found & ~truth.ignored]
         surest = list(dict.fromkeys(wrong.image[np.argsort(-wrong.score, kind="stable")].tolist()))
         shares = areas(missed.xyxy) / self.records.sizes[missed.image].prod(axis=1)
@@ -78,13 +78,13 @@ class Review:
         return list(dict.fromkeys([*surest[: count // 2], *largest, *surest]))[:count]
 
     def picture(self, index: int) -> Picture:
-        records, task, framing = self.records[np.array([index])], self.model.task, self.model.framing
+        records, task, resize_policy = self.records[np.array([index])], self.model.task, self.model.resize_policy
         mine = self.detections[self.detections.image == index]
         mine = Detections(np.zeros(len(mine), np.int64), mine.xyxy, mine.score, mine.label)[
             np.argsort(-mine.score, kind="stable")
         ]
         kept = mine[mine.score >= self.min_score]
-        truth, matches = task.judge(kept, records, framing, match_in_turn)
+        truth, matches = task.judge(kept, records, resize_policy, match_in_turn)
 
         def mark(box: np.ndarray, label: int, score: float | None, colour: tuple[int, int, int]) -> Mark:
             return Mark(tuple(box) if task.has_boxes else None, label_text(records.classes[label], score), colour)
@@ -97,7 +97,7 @@ class Review:
         marks = marks[:_MOST_MARKS] + [
             mark(box, label, None, MISSED) for box, label in zip(missed.xyxy, missed.label, strict=True)
         ]
-        _, all_matches = task.judge(mine, records, framing, match_in_turn)
+        _, all_matches = task.judge(mine, records, resize_policy, match_in_turn)
         objects = int((~truth.ignored).sum())
         ap = image_aps(np.pad(all_matches.correct[~all_matches.ignored], (0, TOP))[None, :TOP], np.array([objects]))[0]
         (width, height), path = records.sizes[0].tolist(), str(records.paths[0])

@@ -3,15 +3,10 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
+from detector.config.tasks import TASKS
+
 if TYPE_CHECKING:
     from detector.tasks.base import Task
-
-TASKS = {
-    "region": "detector.tasks.region:RegionTask",
-    "grid": "detector.tasks.grid:GridTask",
-    "localize": "detector.tasks.localize:LocalizeTask",
-    "multilabel": "detector.tasks.multilabel:MultilabelTask",
-}
 
 
 def task_class(name: str) -> "type[Task]":

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from detector.config.settings import TrainConfig
+from detector.data.loading.dataset import Batch
 from detector.data.records import NOTHING, Boxes, Records
-from detector.data.samples import Batch
-from detector.data.views import Framing
+from detector.data.transforms.views import ResizePolicy
 from detector.evaluation.detections import Detections
 from detector.evaluation.matching import Matches
 from detector.evaluation.metrics import detection_metrics
 from detector.model.layers import Maps
-from detector.settings import Learning
 
 Output = dict[str, Tensor]
 Matcher = Callable[[Detections, Boxes], Matches]
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputSpec:
     """What a task wants from the backbone."""
 
     fit: Literal["whole", "square", "center", "regions"]
@@ -32,7 +32,7 @@ class Intake:
     pooled: bool = False
 
 
-class Totals(NamedTuple):
+class LossNormalizers(NamedTuple):
     """The contents of a whole step, summed over all ranks and passes, and at least 1. Losses are divided by these."""
 
     images: int
@@ -56,7 +56,7 @@ class Judged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workshop:
+class PrepareContext:
     """What a task may use to add to the records before training or prediction."""
 
     cache: Path
@@ -69,26 +69,26 @@ class Workshop:
 class Task(nn.Module, ABC):
     """A head with its targets, loss, decoding and metrics."""
 
-    headline: ClassVar[str] = "voc07_map"  # the metric that chooses the best model; higher is better
+    primary_metric: ClassVar[str] = "voc07_map"  # the metric that chooses the best model; higher is better
     has_boxes: ClassVar[bool] = True
     one_each: ClassVar[bool] = False  # every candidate is an answer, with no NMS
     confusion_unit: ClassVar[str] = "images"  # what its confusion matrix counts
     column_titles: ClassVar[dict[str, str]] = {}  # for per-class figures that mean something of its own
     noise = 0  # uniform draws that a training sample brings along
 
-    def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
         super().__init__()
         self.settings, self.classes = settings, classes
 
     @classmethod
-    def intake(cls, settings: Learning) -> Intake:
-        return Intake("center" if settings.center_crop else "whole")
+    def input_spec(cls, settings: TrainConfig) -> InputSpec:
+        return InputSpec("center" if settings.center_crop else "whole")
 
     def chosen(self, records: Records) -> np.ndarray:
         """(N,) which images the task learns from and is scored on."""
         return np.ones(len(records), bool)
 
-    def prepared(self, records: Records, workshop: Workshop) -> Records:
+    def prepared(self, records: Records, context: PrepareContext) -> Records:
         """The records with whatever else the task's batches need."""
         return records
 
@@ -101,7 +101,9 @@ class Task(nn.Module, ABC):
         """Raw predictions. Every parameter takes part, whatever the batch holds."""
 
     @abstractmethod
-    def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def losses(
+        self, output: Output, batch: Batch, normalizers: LossNormalizers
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """This batch's share of each loss term, and counts that add up over batches; one of them is `confusion`."""
 
     @abstractmethod
@@ -112,7 +114,7 @@ class Task(nn.Module, ABC):
         return {}
 
     def metrics(
-        self, detections: Detections, records: Records, framing: Framing, min_score: float | None
+        self, detections: Detections, records: Records, resize_policy: ResizePolicy, min_score: float | None
     ) -> dict[str, Any]:
         """Metrics of a whole split. Without `min_score`, as during training, choose one and skip what is slow."""
         return detection_metrics(detections, records, with_coco=min_score is not None, min_score=min_score)
@@ -124,7 +126,7 @@ class Task(nn.Module, ABC):
             "boxes": batch.boxes * batch.counted[..., None],
         }
 
-    def judge(self, detections: Detections, records: Records, framing: Framing, match: Matcher) -> Judged:
+    def judge(self, detections: Detections, records: Records, resize_policy: ResizePolicy, match: Matcher) -> Judged:
         """For pictures and curves."""
         return Judged(records.objects, match(detections, records.objects))
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from detector.config.settings import TrainConfig, number
+from detector.data.loading.dataset import Batch
 from detector.data.records import NOTHING
-from detector.data.samples import Batch
 from detector.model.boxes import area, centres, clipped, giou_loss, image_fractions, iou, sides, take
-from detector.model.layers import WIDTH, Answer, Maps, Neck, mlp
-from detector.settings import Learning, number
-from detector.tasks.base import Candidates, Output, Task, Totals, ratio
+from detector.model.layers import WIDTH, Maps, Neck, OutputLayer, mlp
+from detector.tasks.base import Candidates, LossNormalizers, Output, Task, ratio
 
 _CELLS_PER_OBJECT = 8  # about how many hold a typical object
 _DIRECT_SCALE = 0.2  # slows the shortcut from backbone to classes, which has many inputs
@@ -95,13 +95,13 @@ def best_candidates(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]
 class GridTask(Task):
     confusion_unit = "cells of the grid"
 
-    def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         self.neck = Neck(maps, number(settings.grid_stride))
         bias = torch.tensor([math.log(_PRIOR / (1 - _PRIOR))] * classes + [1.0] * 4)
         self.head = mlp(WIDTH, classes + 4, settings.hidden_layers, bias)
         # The backbone tells classes apart better than the neck can learn to from a few hundred images.
-        self.direct = Answer(maps.channels[-1], classes)
+        self.direct = OutputLayer(maps.channels[-1], classes)
 
     def forward(self, maps: list[Tensor], batch: Batch) -> Output:
         grid = self.neck(maps, batch.shape)
@@ -112,7 +112,7 @@ class GridTask(Task):
         direct = functional.interpolate(direct, grid.shape[2:]).flatten(2).mT
         return {"grid": grid, "cell_logits": raw[..., : self.classes] + direct * _DIRECT_SCALE, "cell_boxes": boxes}
 
-    def cell_losses(self, output: Output, batch: Batch, totals: Totals) -> CellLosses:
+    def cell_losses(self, output: Output, batch: Batch, normalizers: LossNormalizers) -> CellLosses:
         logits, boxes = output["cell_logits"], output["cell_boxes"]
         grid, units = (output["grid"].shape[2], output["grid"].shape[3]), self.settings.grid_box_loss
         owner, held, unsure = assignment = assign(batch, grid, self.settings.cells, self.settings.conflict)
@@ -135,12 +135,14 @@ class GridTask(Task):
         box_loss = (
             (box_errors * weights).sum() * self.settings.box_weight / (max(batch.shape) if units == "pixels" else 1)
         )
-        normaliser = _CELLS_PER_OBJECT * totals.objects
+        normaliser = _CELLS_PER_OBJECT * normalizers.objects
         terms = {"cell_class": class_loss / normaliser, "cell_box": box_loss / normaliser}
         return CellLosses(terms, assignment, labels, fit)
 
-    def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        terms, (_, held, unsure), labels, fit = self.cell_losses(output, batch, totals)
+    def losses(
+        self, output: Output, batch: Batch, normalizers: LossNormalizers
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        terms, (_, held, unsure), labels, fit = self.cell_losses(output, batch, normalizers)
         best, predicted = output["cell_logits"].detach().max(-1)
         predicted = torch.where(best.sigmoid() > 0.3, predicted, NOTHING)
         confusion = self.confusion(torch.where(held, labels, NOTHING), predicted, ~unsure)

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from detector.config.settings import TrainConfig, number
+from detector.data.loading.dataset import Batch
 from detector.data.records import Boxes, Records, areas
-from detector.data.samples import Batch
-from detector.data.views import Framing
-from detector.errors import UserError
+from detector.data.transforms.views import ResizePolicy
 from detector.evaluation.detections import Detections
 from detector.evaluation.matching import MATCH_IOU, overlaps
 from detector.evaluation.metrics import all_point_ap, best_threshold, share
 from detector.model.boxes import clipped, from_image_fractions, giou_loss, image_fractions, take
 from detector.model.layers import WIDTH, Maps, Neck, flattened, mlp, standardised
-from detector.settings import Learning, number
-from detector.tasks.base import Candidates, Intake, Judged, Matcher, Output, Task, Totals
+from detector.tasks.base import Candidates, InputSpec, Judged, LossNormalizers, Matcher, Output, Task
 from detector.tasks.grid import cell_centres, decode_boxes
+from detector.utils.errors import UserError
 
 
 class LocalizeTask(Task):
     """On pooled features the head is two small networks. On a map, each cell offers a box and the head weighs them."""
 
-    headline = "localization_ap"
+    primary_metric = "localization_ap"
     one_each = True
     column_titles: ClassVar = {
         "ap": "Presence AP",
@@ -33,7 +33,7 @@ class LocalizeTask(Task):
         "recall": "Share of present objects noticed",
     }
 
-    def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         if classes != 1:
             raise UserError(f"--task localize learns one class, and the data has {classes}. Name it with --classes.")
@@ -43,9 +43,9 @@ class LocalizeTask(Task):
         self.attention = None if maps.pooled else nn.Linear(WIDTH, 1)
 
     @classmethod
-    def intake(cls, settings: Learning) -> Intake:
+    def input_spec(cls, settings: TrainConfig) -> InputSpec:
         pooled = settings.pooling == "average"
-        return Intake("center" if settings.center_crop else "whole", maps=1 if pooled else None, pooled=pooled)
+        return InputSpec("center" if settings.center_crop else "whole", maps=1 if pooled else None, pooled=pooled)
 
     def chosen(self, records: Records) -> np.ndarray:
         """Images with at most one object. A lone difficult one is neither present nor absent."""
@@ -73,7 +73,9 @@ class LocalizeTask(Task):
         box = take(batch.boxes, there.int().argmax(1, True))[:, 0] * there.any(1, True)
         return {"labels": there.any(1).float(), "boxes": image_fractions(box, batch.shape)}
 
-    def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def losses(
+        self, output: Output, batch: Batch, normalizers: LossNormalizers
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         present, fractions = self.targets(batch).values()
         box = from_image_fractions(fractions, batch.shape)
         errors = giou_loss(output["box"], box) + (image_fractions(output["box"], batch.shape) - fractions).abs().sum(1)
@@ -89,9 +91,9 @@ class LocalizeTask(Task):
             ).sum(1)
         terms = {
             "presence": functional.binary_cross_entropy_with_logits(output["logit"], present, reduction="sum")
-            / totals.images,
+            / normalizers.images,
             # By images, not objects: most steps hold few objects, and a lone one must not count for a whole batch.
-            "box": (errors * present).sum() * 2 * self.settings.box_weight / totals.images,
+            "box": (errors * present).sum() * 2 * self.settings.box_weight / normalizers.images,
         }
         return terms, {"confusion": self.confusion(present.long() - 1, (output["logit"] > 0).long() - 1, present >= 0)}
 
@@ -101,23 +103,23 @@ class LocalizeTask(Task):
             clipped(output["box"], batch.shape)[:, None], scores, torch.zeros_like(scores, dtype=torch.long)
         )
 
-    def _truth(self, records: Records, framing: Framing) -> Boxes:
+    def _truth(self, records: Records, resize_policy: ResizePolicy) -> Boxes:
         """The objects as far as the views show them."""
-        windows = np.array([framing.view(*size).window for size in records.sizes.tolist()], float)[
+        windows = np.array([resize_policy.view(*size).window for size in records.sizes.tolist()], float)[
             records.objects.image
         ]
         visible = records.objects.xyxy.clip(np.tile(windows[:, :2], 2), np.tile(windows[:, 2:], 2))
         return dataclasses.replace(records.objects, xyxy=visible)[areas(visible) > 0]
 
-    def judge(self, detections: Detections, records: Records, framing: Framing, match: Matcher) -> Judged:
+    def judge(self, detections: Detections, records: Records, resize_policy: ResizePolicy, match: Matcher) -> Judged:
         return super().judge(
-            detections, dataclasses.replace(records, objects=self._truth(records, framing)), framing, match
+            detections, dataclasses.replace(records, objects=self._truth(records, resize_policy)), resize_policy, match
         )
 
     def metrics(
-        self, detections: Detections, records: Records, framing: Framing, min_score: float | None
+        self, detections: Detections, records: Records, resize_policy: ResizePolicy, min_score: float | None
     ) -> dict[str, Any]:
-        truth, scores = self._truth(records, framing), detections.score  # one for each image, in order
+        truth, scores = self._truth(records, resize_policy), detections.score  # one for each image, in order
         present, fit = np.isin(detections.image, truth.image), np.zeros(len(records))
         fit[truth.image] = overlaps(detections.xyxy[truth.image], truth.xyxy)
         if min_score is None:

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from detector.config.settings import TrainConfig
+from detector.data.loading.dataset import Batch
 from detector.data.records import NOTHING, Boxes, Records
-from detector.data.samples import Batch
-from detector.data.views import Framing
+from detector.data.transforms.views import ResizePolicy
 from detector.evaluation.detections import Detections
 from detector.evaluation.matching import Matches
 from detector.evaluation.metrics import all_point_ap, best_threshold, mean, share, voc07_ap
 from detector.model.layers import Maps, flattened, mlp
-from detector.settings import Learning
-from detector.tasks.base import Candidates, Intake, Judged, Matcher, Output, Task, Totals
+from detector.tasks.base import Candidates, InputSpec, Judged, LossNormalizers, Matcher, Output, Task
 
 
 def log_top_k(logits: Tensor, k: int, temperature: float) -> Tensor:
@@ -28,12 +28,12 @@ def log_top_k(logits: Tensor, k: int, temperature: float) -> Tensor:
 
 
 class MultilabelTask(Task):
-    headline = "map"
+    primary_metric = "map"
     has_boxes = False
     one_each = True
     confusion_unit = "labels"
 
-    def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         self.gumbel = settings.loss == "gumbel"
         # The Gumbel loss only ranks, so it gets one more output to rank against: "no further class".
@@ -41,9 +41,9 @@ class MultilabelTask(Task):
         self.noise = (classes + 1) * self.gumbel
 
     @classmethod
-    def intake(cls, settings: Learning) -> Intake:
+    def input_spec(cls, settings: TrainConfig) -> InputSpec:
         pooled = settings.pooling != "none"
-        return Intake("center" if settings.center_crop else "whole" if pooled else "square", maps=1, pooled=pooled)
+        return InputSpec("center" if settings.center_crop else "whole" if pooled else "square", maps=1, pooled=pooled)
 
     def chosen(self, records: Records) -> np.ndarray:
         return (records.object_counts() > 0) | (not self.settings.drop_unlabelled)
@@ -58,7 +58,9 @@ class MultilabelTask(Task):
         present = (is_class & batch.counted[..., None]).any(1)
         return {"labels": present, "ignored": is_class.any(1) & ~present}
 
-    def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def losses(
+        self, output: Output, batch: Batch, normalizers: LossNormalizers
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         (present, unsure), logits = self.targets(batch).values(), output["logits"]
         if self.gumbel:
             loss = self._gumbel_loss(output["raw"], present, unsure, batch.noise)
@@ -74,7 +76,7 @@ class MultilabelTask(Task):
         confusion = self.confusion(
             torch.where(present, labels, NOTHING), torch.where(missed, instead, labels), present | unexplained
         )
-        return {"labels": loss / totals.images}, {"confusion": confusion}
+        return {"labels": loss / normalizers.images}, {"confusion": confusion}
 
     def _gumbel_loss(self, raw: Tensor, present: Tensor, unsure: Tensor, uniform: Tensor) -> Tensor:
         """Every true class must be drawn ahead of the wrong ones, and after them "no further class".
@@ -102,7 +104,7 @@ class MultilabelTask(Task):
         present[objects.image[~objects.ignored], objects.label[~objects.ignored]] = True
         return scores, present, present | ~there
 
-    def judge(self, detections: Detections, records: Records, framing: Framing, match: Matcher) -> Judged:
+    def judge(self, detections: Detections, records: Records, resize_policy: ResizePolicy, match: Matcher) -> Judged:
         _, present, counted = self._tables(detections, records)
         places = (detections.image, detections.label)
         image, label = np.nonzero(present)
@@ -112,7 +114,7 @@ class MultilabelTask(Task):
         return Judged(truth, Matches(present[places], ~counted[places], said[present]))
 
     def metrics(
-        self, detections: Detections, records: Records, framing: Framing, min_score: float | None
+        self, detections: Detections, records: Records, resize_policy: ResizePolicy, min_score: float | None
     ) -> dict[str, Any]:
         scores, present, counted = self._tables(detections, records)
         if min_score is None:

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from detector.config.settings import TrainConfig, number
 from detector.data.images import read_image
+from detector.data.loading.dataset import Batch
 from detector.data.proposals import ProposalFile, SearchCache, as_regions, selective_search
 from detector.data.records import NOTHING, PADDING, UNLABELLED, Records
-from detector.data.samples import Batch
-from detector.errors import UserError
 from detector.evaluation.matching import MATCH_IOU
-from detector.model.boxes import as_fractions, clipped, distinct, from_fractions, iou, pairwise_iou, sides, take
+from detector.model.boxes import as_fractions, clipped, fast_nms, from_fractions, iou, pairwise_iou, sides, take
 from detector.model.layers import WIDTH, Maps, Neck, Pointwise, flattened, mlp, roi_align, standardised
-from detector.settings import Learning, number
-from detector.tasks.base import Candidates, Intake, Output, Task, Totals, Workshop, ratio
+from detector.tasks.base import Candidates, InputSpec, LossNormalizers, Output, PrepareContext, Task, ratio
 from detector.tasks.grid import GridTask, best_candidates
+from detector.utils.errors import UserError
 
 _BINS = 5
 _BIN_CHANNELS = 48
@@ -34,7 +34,7 @@ def _given(batch: Batch) -> Output:
 class RegionTask(Task):
     confusion_unit = "regions"
 
-    def __init__(self, settings: Learning, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         self.proposer: GridTask | None = None
         self.neck: Neck | None = None
@@ -58,14 +58,14 @@ class RegionTask(Task):
         self.whole: Tensor
 
     @classmethod
-    def intake(cls, settings: Learning) -> Intake:
+    def input_spec(cls, settings: TrainConfig) -> InputSpec:
         if settings.features == "roi":
-            return super().intake(settings)
+            return super().input_spec(settings)
         if settings.proposals == "learned":
             raise UserError("--features crop needs regions to cut out: add --proposals given or selective-search.")
-        return Intake("regions", maps=1, pooled=settings.pooling != "none")
+        return InputSpec("regions", maps=1, pooled=settings.pooling != "none")
 
-    def prepared(self, records: Records, workshop: Workshop) -> Records:
+    def prepared(self, records: Records, context: PrepareContext) -> Records:
         source = self.settings.proposals
         if source == "given":
             if not len(records.regions):
@@ -74,12 +74,12 @@ class RegionTask(Task):
         if source == "learned":
             regions = []
         elif source == "selective-search":
-            kept, paths, digests = SearchCache(workshop.cache), records.paths.tolist(), workshop.digests
+            kept, paths, digests = SearchCache(context.cache), records.paths.tolist(), context.digests
 
             def search(index: int) -> None:
                 kept.write(digests[index], selective_search(read_image(paths[index]), records.sizes[index]))
 
-            workshop.share(
+            context.share(
                 "Selective search", search, [at for at, each in enumerate(digests) if not kept.path(each).exists()]
             )
             regions = [kept.read(digest)[: self.settings.max_regions] for digest in digests]
@@ -119,7 +119,7 @@ class RegionTask(Task):
     def _proposed(self, output: Output, batch: Batch) -> Output:
         boxes, logits = clipped(output["cell_boxes"].detach(), batch.shape), output["cell_logits"].detach()
         count = self.training_regions if self.training else number(self.settings.max_detections)
-        cells = distinct(boxes, logits.amax(-1), count, threshold=_REPEAT_IOU)
+        cells = fast_nms(boxes, logits.amax(-1), count, threshold=_REPEAT_IOU)
         regions = take(boxes, cells)
         if self.training:
             shifts = batch.noise.unflatten(1, (-1, 4))[:, : cells.shape[1]] * 2 - 1
@@ -158,7 +158,9 @@ class RegionTask(Task):
         unsure = (labels == NOTHING) & ((overlaps * batch.ignored[:, None]).amax(-1) >= MATCH_IOU)
         return labels, boxes, (labels != PADDING) & ~unsure & (sides(output["regions"]) > 0).all(-1), overlaps
 
-    def losses(self, output: Output, batch: Batch, totals: Totals) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def losses(
+        self, output: Output, batch: Batch, normalizers: LossNormalizers
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         labels, true_boxes, counted, overlaps = self._targets(output, batch)
         regions, logits, positive = output["regions"], output["logits"], counted & (labels >= 0)
         cross_entropy = functional.cross_entropy(
@@ -167,13 +169,13 @@ class RegionTask(Task):
         fractions = output["fractions"].take_along_dim(labels.clamp(min=0)[..., None, None], dim=2)[:, :, 0]
         wanted = torch.where(positive[..., None], as_fractions(true_boxes, regions), 0)
         box_errors = functional.smooth_l1_loss(fractions, wanted, reduction="none", beta=0.02).sum(-1)
-        normaliser = totals.images * regions.shape[1] if self.proposer is not None else totals.regions
+        normaliser = normalizers.images * regions.shape[1] if self.proposer is not None else normalizers.regions
         terms = {
             "region_class": (cross_entropy * counted.flatten()).sum() / normaliser,
             "region_box": (box_errors * positive).sum() * 2 * self.settings.box_weight / normaliser,
         }
         if self.proposer is not None:
-            terms |= self.proposer.cell_losses(output, batch, totals).terms
+            terms |= self.proposer.cell_losses(output, batch, normalizers).terms
 
         predicted = logits.argmax(-1) - 1
         fit = iou(from_fractions(fractions.detach(), regions), true_boxes)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from detector.errors import UserError
-from detector.files import write_file
-from detector.run import FORMAT_VERSION, check_format
+from detector.runs.folder import FORMAT_VERSION, check_format
+from detector.utils.errors import UserError
+from detector.utils.files import write_file
 
 _KEPT = 2
 

@@ -4,14 +4,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from detector.errors import TrainingError, UserError
-from detector.lease import current_holder
-from detector.plan import Plan
-from detector.run import RunFolder
-from detector.training.launch import Seat, launch
+from detector.runs.folder import RunFolder
+from detector.runtime.launch import RankContext, launch
+from detector.training.plan import Plan
+from detector.utils.errors import TrainingError, UserError
+from detector.utils.lease import current_holder
 
 
-def start(plan: Plan, **seat: Any) -> dict[str, Any]:
+def start(plan: Plan, **context: Any) -> dict[str, Any]:
     """Train, or go on training, with `procs` ranks. `seat` holds fields of each rank's Seat."""
     assert plan.settings.out
     run = RunFolder(plan.settings.out)
@@ -19,7 +19,7 @@ def start(plan: Plan, **seat: Any) -> dict[str, Any]:
     if run.status().state == "finished":
         return run.read_metrics()
     try:
-        return launch(partial(_rank, plan), plan.settings.procs, **seat)
+        return launch(partial(_rank, plan), plan.settings.procs, **context)
     except (UserError, TrainingError, OSError) as error:
         # Where another rank failed, rank 0 was ended before it could say so.
         with suppress(OSError):
@@ -28,7 +28,7 @@ def start(plan: Plan, **seat: Any) -> dict[str, Any]:
         raise
 
 
-def _rank(plan: Plan, seat: Seat) -> dict[str, Any]:
+def _rank(plan: Plan, context: RankContext) -> dict[str, Any]:
     from detector.training.train import train_rank
 
-    return train_rank(plan.settings, seat, plan)
+    return train_rank(plan.settings, context, plan)

@@ -1,5 +1,6 @@
 """A run from start to end on one rank: take the folder, build the model, store features, train, write the results."""
 
+import dataclasses
 import errno
 import hashlib
 from contextlib import suppress
@@ -7,57 +8,63 @@ from typing import Any
 
 import torch
 
-from detector.data.samples import Samples
-from detector.errors import Stopped, TrainingError, UserError
-from detector.files import remove_partials, write_json
-from detector.lease import Lease
-from detector.model.blueprint import Blueprint
-from detector.model.network import FrozenPart, Model
-from detector.plan import Plan, make_plan
+from detector.config.settings import Settings, TrainConfig, part
+from detector.data.loading.dataset import DetectionDataset
+from detector.features.fill import keep_on_device, make_datasets
+from detector.features.frozen import FrozenBackbone
+from detector.inference.scoring import metrics_of, run_over
 from detector.report.review import Review
-from detector.run import RunFolder
-from detector.settings import Learning, Settings, part
+from detector.runs.folder import RunFolder, model_file
+from detector.runs.model_config import ModelConfig, fingerprint
+from detector.runtime.launch import RankContext
+from detector.runtime.runtime import Runtime
+from detector.tasks.model import Model
 from detector.training.checkpoints import load_newest
-from detector.training.features import keep_on_device, make_samples
-from detector.training.journal import Journal, Progress
-from detector.training.launch import Seat
-from detector.training.loop import Trainer
-from detector.training.scoring import metrics_of, run_over
-from detector.training.session import Session
+from detector.training.logger import Journal, Progress
+from detector.training.plan import Plan, make_plan
+from detector.training.trainer import Trainer
+from detector.utils.errors import Stopped, TrainingError, UserError
+from detector.utils.files import remove_partials, write_json
+from detector.utils.lease import Lease
 
 
-def train_rank(settings: Settings, seat: Seat, ready_plan: Plan | None = None) -> dict[str, Any]:
+def train_rank(settings: Settings, context: RankContext, ready_plan: Plan | None = None) -> dict[str, Any]:
     """Start or continue the run in `settings.out`. Returns its final figures, or raises Stopped once saved."""
     assert settings.out
     run = RunFolder(settings.out)
-    with Session(settings, seat) as session:
-        plan = ready_plan or session.world.from_main(lambda: make_plan(settings))
+    with Runtime(settings, context) as runtime:
+        plan = ready_plan or runtime.comm.from_main(lambda: make_plan(settings))
         model = first_model(plan)
-        lease = _take(run, plan, session)
-        if session.world.from_main(lambda: run.status().state == "finished"):
+        lease = _take(run, plan, runtime)
+        if runtime.comm.from_main(lambda: run.status().state == "finished"):
             return run.read_metrics()
         try:
-            return _train(run, plan, model, session, Journal(run, plan.settings, session, lease))
+            return _train(run, plan, model, runtime, Journal(run, plan.settings, runtime, lease))
         except (Stopped, KeyboardInterrupt):
-            session.publish(state="interrupted")
+            runtime.publish(state="interrupted")
             raise
         except Exception as error:
             explained = _explained(error, plan)
             with suppress(OSError, TrainingError):  # the disk may be full, or the folder no longer ours
-                session.publish(state="failed", message=str(explained))
+                runtime.publish(state="failed", message=str(explained))
             raise explained from (None if explained is not error else error.__cause__)
 
 
 def first_model(plan: Plan) -> Model:
     settings, classes = plan.settings, plan.train.classes
     class_ids = {name: plan.class_ids[name] for name in classes if name in plan.class_ids}
-    model = Model(Blueprint(part(Learning, settings), classes, class_ids), plan.weights)
+    model = Model(
+        ModelConfig(
+            part(TrainConfig, settings), classes, class_ids, pixel_range=plan.pixel_range, notes=tuple(plan.notes)
+        ),
+        plan.weights,
+    )
     if settings.init:
         model.inherit(Model.load(settings.init))
     return model
 
 
-def _take(run: RunFolder, plan: Plan, session: Session) -> Lease | None:
+def _take(run: RunFolder, plan: Plan, runtime: Runtime) -> Lease | None:
     """Become the run's one writer. Only rank 0 gets the lease."""
     leases: list[Lease] = []
 
@@ -67,30 +74,36 @@ def _take(run: RunFolder, plan: Plan, session: Session) -> Lease | None:
 
     def take() -> None:
         run.check_usable(plan.settings, plan.annotations_digest)
-        leases.append(Lease(run.leases, session.seat.job, session.seat.job_is_alive))
-        session.callback(leases[0].close)
+        leases.append(Lease(run.leases, runtime.context.job, runtime.context.job_is_alive))
+        runtime.callback(leases[0].close)
         run.check_usable(plan.settings, plan.annotations_digest)  # another run may have come and gone meanwhile
         if run.status().state != "finished":
             remove_partials(run.path)
             remove_partials(run.checkpoints)
             run.write_config(plan.settings, plan.annotations_digest)
-            session.publish, session.log = publish, run.log
-            publish(state="running", message="", phase="starting", job=session.seat.job)
+            runtime.publish, runtime.log = publish, run.log
+            publish(state="running", message="", phase="starting", job=runtime.context.job)
 
-    session.world.from_main(take)
+    runtime.comm.from_main(take)
     return leases[0] if leases else None
 
 
-def _train(run: RunFolder, plan: Plan, model: Model, session: Session, journal: Journal) -> dict[str, Any]:
-    settings, world = plan.settings, session.world
-    session.say(f"Device: {session.hardware}" + f", {world.size} ranks" * (world.size > 1))
-    frozen, (train, val) = _samples(plan, model, session)
-    keep_on_device([train, val], session)
-    trainer = Trainer(settings, train, val, frozen, session, journal)
+def _train(run: RunFolder, plan: Plan, model: Model, runtime: Runtime, journal: Journal) -> dict[str, Any]:
+    settings, comm = plan.settings, runtime.comm
+    runtime.say(f"Device: {runtime.hardware}" + f", {comm.size} ranks" * (comm.size > 1))
+    frozen, (train, val) = _samples(plan, model, runtime)
+    keep_on_device([train, val], runtime)
+    inherited = ModelConfig.read(model_file(settings.init)).train_images if settings.init else ()
+    model.config = dataclasses.replace(
+        model.config,
+        train_images=tuple(sorted({*inherited, *map(fingerprint, train.digests.tolist())})),
+        val_images=tuple(sorted(set(map(fingerprint, val.digests.tolist())))),
+    )
+    trainer = Trainer(settings, train, val, frozen, runtime, journal)
     journal.inputs = hashlib.sha256(
-        train.keys.tobytes() + val.keys.tobytes() + frozen.recipe["weights"].encode()
+        train.keys.tobytes() + val.keys.tobytes() + frozen.cache_key["weights"].encode()
     ).hexdigest()
-    saved = world.from_main(lambda: load_newest(run.checkpoints, session.say))
+    saved = comm.from_main(lambda: load_newest(run.checkpoints, runtime.say))
     if saved:
         if saved["inputs"] != journal.inputs:
             raise UserError(
@@ -99,21 +112,21 @@ def _train(run: RunFolder, plan: Plan, model: Model, session: Session, journal: 
             )
         trainer.learner.load_state_dict(saved["learner"])
         trainer.progress = Progress(**saved["progress"])
-        session.say(f"Resuming at step {trainer.progress.step} of {trainer.learner.total_steps}")
+        runtime.say(f"Resuming at step {trainer.progress.step} of {trainer.learner.total_steps}")
     else:
         trainer.calibrate()
     journal.open(trainer.progress, saved["events"] if saved else {})
-    session.publish(step=trainer.progress.step, total_steps=trainer.learner.total_steps)
+    runtime.publish(step=trainer.progress.step, total_steps=trainer.learner.total_steps)
     trainer.run()
     return _finish(run, trainer)
 
 
 def _finish(run: RunFolder, trainer: Trainer) -> dict[str, Any]:
-    progress, model, session = trainer.progress, trainer.model, trainer.session
-    session.publish(phase="reporting")
+    progress, model, runtime = trainer.progress, trainer.model, trainer.runtime
+    runtime.publish(phase="reporting")
     model.load_state_dict(progress.best_weights, strict=False)
     min_score = progress.epochs[progress.best_epoch - 1]["val"]["min_score"]
-    scored = run_over(trainer.val, trainer.frozen, session)
+    scored = run_over(trainer.val, trainer.frozen, runtime)
     if scored is None:
         raise Stopped
 
@@ -123,14 +136,14 @@ def _finish(run: RunFolder, trainer: Trainer) -> dict[str, Any]:
         model.save(run.model, min_score)
         trainer.journal.log_review(review, progress.step)
         metrics = conclude(run, review, metrics_of(scored, trainer.val, model, min_score), progress.seconds)
-        if not session.seat.quiet:
+        if not runtime.context.quiet:
             from detector.report.page import write_report  # matplotlib takes a second that a trial can spare
 
             write_report(run, review, "val", metrics)
-        session.publish(state="finished", phase="", step=progress.step)
+        runtime.publish(state="finished", phase="", step=progress.step)
         return metrics
 
-    return session.world.from_main(write)
+    return runtime.comm.from_main(write)
 
 
 def conclude(run: RunFolder, review: Review, validation: dict[str, Any], seconds: float) -> dict[str, Any]:
@@ -138,7 +151,7 @@ def conclude(run: RunFolder, review: Review, validation: dict[str, Any], seconds
     history = run.read_history()
     metrics = {
         "split": "val",
-        "headline": review.model.task.headline,
+        "headline": review.model.task.primary_metric,
         "best_epoch": history["best_epoch"],
         "steps": history["epochs"][-1]["step"],
         "last_loss": history["epochs"][-1]["last_loss"],
@@ -149,15 +162,15 @@ def conclude(run: RunFolder, review: Review, validation: dict[str, Any], seconds
     return metrics
 
 
-def store_features(plan: Plan, seat: Seat) -> None:
+def store_features(plan: Plan, context: RankContext) -> None:
     """Fill the store for a run, and do no more."""
-    with Session(plan.settings, seat) as session:
-        _samples(plan, first_model(plan), session)
+    with Runtime(plan.settings, context) as runtime:
+        _samples(plan, first_model(plan), runtime)
 
 
-def _samples(plan: Plan, model: Model, session: Session) -> tuple[FrozenPart, list[Samples]]:
-    frozen = FrozenPart(model.to(session.device), session.hardware.backbone_dtype, session.device)
-    return frozen, make_samples([plan.train, plan.val], frozen, session, plan.settings.flip)
+def _samples(plan: Plan, model: Model, runtime: Runtime) -> tuple[FrozenBackbone, list[DetectionDataset]]:
+    frozen = FrozenBackbone(model.to(runtime.device), runtime.hardware.backbone_dtype, runtime.device)
+    return frozen, make_datasets([plan.train, plan.val], frozen, runtime, plan.settings.flip)
 
 
 def _explained(error: Exception, plan: Plan) -> Exception:

@@ -9,18 +9,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from detector.errors import Stopped, TrainingError, UserError
-from detector.lease import Lease
-from detector.model.blueprint import Blueprint
-from detector.model.network import Model
-from detector.plan import make_plan
-from detector.run import RunFolder
-from detector.settings import Learning, Settings, cache_folder, number, part
-from detector.training.hardware import usable_cpus, usable_gpus
-from detector.training.launch import launch
+from detector.config.settings import Settings, TrainConfig, cache_folder, number, part
+from detector.runs.folder import RunFolder
+from detector.runs.model_config import ModelConfig
+from detector.runtime.hardware import usable_cpus, usable_gpus
+from detector.runtime.launch import launch
+from detector.tasks.model import Model
+from detector.training.plan import make_plan
 from detector.training.train import store_features
-from jobs.tuning.ledger import Ledger, Trial
+from detector.utils.errors import Stopped, TrainingError, UserError
+from detector.utils.lease import Lease
 from jobs.tuning.results import adopt_best, live_table, write_results
+from jobs.tuning.state import SweepState, Trial
 from slurm import ray_cluster
 from slurm.allocation import Allocation
 from slurm.ray_cluster import Node
@@ -42,32 +42,34 @@ _HEAD_ONLY = (
 )
 
 
-def distinct_cuts(ledger: Ledger) -> list[Settings]:
+def distinct_cuts(sweep: SweepState) -> list[Settings]:
     """One set of settings for each store that the remaining trials are known to need."""
-    points = [trial.values for trial in ledger.trials if trial.values and not trial.has_ended]
-    if ledger.search.search == "optuna":
-        discrete = {name: axis.values for name, axis in ledger.space.items() if name not in _HEAD_ONLY}
-        is_small = all(ledger.space[name].kind != "loguniform" for name in discrete) and math.prod(
+    points = [trial.values for trial in sweep.trials if trial.values and not trial.has_ended]
+    if sweep.search.search == "optuna":
+        discrete = {name: axis.values for name, axis in sweep.space.items() if name not in _HEAD_ONLY}
+        is_small = all(sweep.space[name].kind != "loguniform" for name in discrete) and math.prod(
             map(len, discrete.values())
-        ) <= len(ledger.trials)
+        ) <= len(sweep.trials)
         points += (
             [dict(zip(discrete, each, strict=True)) for each in itertools.product(*discrete.values())]
             if is_small
             else []
         )
     cuts = [{name: value for name, value in point.items() if name not in _HEAD_ONLY} for point in points]
-    return list(dict.fromkeys(dataclasses.replace(ledger.base, **cut) for cut in cuts))
+    return list(dict.fromkeys(dataclasses.replace(sweep.base, **cut) for cut in cuts))
 
 
-def check_models(ledger: Ledger) -> None:
+def check_models(sweep: SweepState) -> None:
     """Refuse values that no model can be built from, before anything starts."""
-    headlines = set()
-    for settings in distinct_cuts(ledger):
+    primary_metrics = set()
+    for settings in distinct_cuts(sweep):
         plan = make_plan(settings)
-        headlines.add(Model(Blueprint(part(Learning, plan.settings), plan.train.classes)).task.headline)
-    if len(headlines) > 1:
+        primary_metrics.add(
+            Model(ModelConfig(part(TrainConfig, plan.settings), plan.train.classes)).task.primary_metric
+        )
+    if len(primary_metrics) > 1:
         raise UserError(
-            f"--space: these tasks are scored by {' and '.join(sorted(headlines))}, which cannot be compared."
+            f"--space: these tasks are scored by {' and '.join(sorted(primary_metrics))}, which cannot be compared."
         )
 
 
@@ -81,27 +83,27 @@ def node_of(settings: Settings, allocation: Allocation | None) -> tuple[Node, bo
 
 
 def store_all_features(
-    ledger: Ledger, node: Node, uses_gpus: bool, should_stop: Callable[[], bool], **seat: object
+    sweep: SweepState, node: Node, uses_gpus: bool, should_stop: Callable[[], bool], **context: object
 ) -> None:
     """Every node calls this; they share the work through the store."""
     procs = node.gpus if uses_gpus else 1
-    for settings in distinct_cuts(ledger):
+    for settings in distinct_cuts(sweep):
         launch(
             partial(store_features, make_plan(settings)),
             procs,
             should_stop=should_stop,
             has_gpu=uses_gpus,
             cpus=max(1, node.cpus // procs),
-            **seat,
+            **context,
         )
 
 
 def lend_node(run: RunFolder, allocation: Allocation) -> None:
     """What every node but the first does."""
-    ledger = Ledger.read(run)
-    node, uses_gpus = node_of(ledger.base, allocation)
+    sweep = SweepState.read(run)
+    node, uses_gpus = node_of(sweep.base, allocation)
     with suppress(Stopped):  # the first node may be past the store, and waiting for this one
-        store_all_features(ledger, node, uses_gpus, allocation.should_stop, job=allocation.attempt, quiet=True)
+        store_all_features(sweep, node, uses_gpus, allocation.should_stop, job=allocation.attempt, quiet=True)
     ray_cluster.serve(node, run.path, allocation)
 
 
@@ -111,7 +113,7 @@ def drive(
     """Run the sweep in `run` to its end, or raise Stopped once every trial has saved."""
     run.set_status(state="running", message="", phase="storing features", job=job)
     try:
-        _drive(run, Ledger.read(run), lease, job, should_stop, allocation)
+        _drive(run, SweepState.read(run), lease, job, should_stop, allocation)
     except (Stopped, KeyboardInterrupt):
         run.set_status(state="interrupted")
         raise
@@ -124,37 +126,37 @@ def drive(
 
 def _drive(
     run: RunFolder,
-    ledger: Ledger,
+    sweep: SweepState,
     lease: Lease,
     job: str | None,
     should_stop: Callable[[], bool],
     allocation: Allocation | None,
 ) -> None:
-    started, (node, uses_gpus) = time.monotonic(), node_of(ledger.base, allocation)
-    if uses_gpus and ledger.base.procs > node.gpus:
-        raise UserError(f"--procs gives each trial {ledger.base.procs} GPUs, and a node has {node.gpus}.")
-    usual_epochs, budget = number(run.settings().epochs), 60 * (ledger.search.budget_minutes or math.inf)
-    store_all_features(ledger, node, uses_gpus, should_stop, job=job)
-    ledger.seconds += time.monotonic() - started
+    started, (node, uses_gpus) = time.monotonic(), node_of(sweep.base, allocation)
+    if uses_gpus and sweep.base.procs > node.gpus:
+        raise UserError(f"--procs gives each trial {sweep.base.procs} GPUs, and a node has {node.gpus}.")
+    usual_epochs, budget = number(run.settings().epochs), 60 * (sweep.search.budget_minutes or math.inf)
+    store_all_features(sweep, node, uses_gpus, should_stop, job=job)
+    sweep.seconds += time.monotonic() - started
 
     def should_end() -> bool:
-        return should_stop() or (ledger.seconds > budget and any(trial.score is not None for trial in ledger.trials))
+        return should_stop() or (sweep.seconds > budget and any(trial.score is not None for trial in sweep.trials))
 
     def record(trial: Trial | None = None) -> None:
         lease.confirm()
-        ledger.write(run)
-        if trial and trial is ledger.best():
-            adopt_best(ledger, run)
-        steps = [(each.epochs or usual_epochs, each) for each in ledger.trials]
+        sweep.write(run)
+        if trial and trial is sweep.best():
+            adopt_best(sweep, run)
+        steps = [(each.epochs or usual_epochs, each) for each in sweep.trials]
         run.set_status(
             step=sum(epochs if each.has_ended else len(each.scores) for epochs, each in steps),
             total_steps=sum(epochs for epochs, _ in steps),
             phase="trials: "
-            + ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in ledger.trials).items()),
+            + ", ".join(f"{count} {state}" for state, count in Counter(each.state for each in sweep.trials).items()),
         )
 
-    if not all(trial.has_ended for trial in ledger.trials) and not should_end():
-        with ray_cluster.head(node, run.path, allocation), live_table(ledger) as show:
+    if not all(trial.has_ended for trial in sweep.trials) and not should_end():
+        with ray_cluster.head(node, run.path, allocation), live_table(sweep) as show:
             from jobs.tuning.tuner import Capacity, tune_trials  # only now: Ray reads its settings as it is imported
 
             def changed(trial: Trial) -> None:
@@ -163,30 +165,30 @@ def _drive(
 
             record()
             tune_trials(
-                ledger, run, Capacity(node, allocation.nodes if allocation else 1, uses_gpus), job, should_end, changed
+                sweep, run, Capacity(node, allocation.nodes if allocation else 1, uses_gpus), job, should_end, changed
             )
     if should_stop():
         record()
         raise Stopped
-    for trial in ledger.trials:
+    for trial in sweep.trials:
         if not trial.has_ended:
             trial.message = "" if trial.state == "paused" else "The time budget ran out."
             trial.state = "stopped" if trial.scores else "skipped"
     record()
-    _finish(run, ledger, should_stop, has_gpu=uses_gpus, cpus=node.cpus, job=job)
+    _finish(run, sweep, should_stop, has_gpu=uses_gpus, cpus=node.cpus, job=job)
 
 
-def _finish(run: RunFolder, ledger: Ledger, should_stop: Callable[[], bool], **seat: object) -> None:
-    if not ledger.best():
-        raise TrainingError(f"Every trial failed. The first said: {ledger.trials[0].message}")
-    adopt_best(ledger, run)
+def _finish(run: RunFolder, sweep: SweepState, should_stop: Callable[[], bool], **context: object) -> None:
+    if not sweep.best():
+        raise TrainingError(f"Every trial failed. The first said: {sweep.trials[0].message}")
+    adopt_best(sweep, run)
     run.set_status(phase="reporting")
-    launch(partial(write_results, ledger, run), 1, should_stop=should_stop, quiet=True, **seat)
+    launch(partial(write_results, sweep, run), 1, should_stop=should_stop, quiet=True, **context)
     run.set_status(state="finished", phase="")
 
 
 def work_done(run: RunFolder) -> int:
     """Grows as long as the sweep gets on: with each trial's checkpoints, and with the store."""
-    ledger = Ledger.read(run)
-    shards = sum(1 for _ in cache_folder(ledger.base.cache).glob("features/*/*.safetensors"))
-    return shards + sum(run.trial(trial.number).status().work_done + trial.has_ended for trial in ledger.trials)
+    sweep = SweepState.read(run)
+    shards = sum(1 for _ in cache_folder(sweep.base.cache).glob("features/*/*.safetensors"))
+    return shards + sum(run.trial(trial.number).status().work_done + trial.has_ended for trial in sweep.trials)

@@ -6,8 +6,8 @@ instead, so it lets the first few trials run to their ends however poor they are
 
 import math
 
-from jobs.tuning.ledger import Ledger, Trial
 from jobs.tuning.space import Search
+from jobs.tuning.state import SweepState, Trial
 
 
 def rung_share(search: Search, rung: int) -> float:
@@ -19,28 +19,28 @@ def rung_epoch(share: float, epochs: int) -> int:
     return math.ceil(round(share * epochs, 6))
 
 
-def next_trial(ledger: Ledger) -> Trial | None:
+def next_trial(sweep: SweepState) -> Trial | None:
     """None if no trial should start until a running one has come back."""
-    waiting = sorted((trial for trial in ledger.trials if trial.state == "pending"), key=lambda trial: not trial.scores)
+    waiting = sorted((trial for trial in sweep.trials if trial.state == "pending"), key=lambda trial: not trial.scores)
     # Promoting last wastes least. With a time budget or Optuna, though, late results are wanted early.
-    is_eager = bool(ledger.search.budget_minutes) or ledger.search.search == "optuna"
+    is_eager = bool(sweep.search.budget_minutes) or sweep.search.search == "optuna"
     if waiting and (waiting[0].scores or not is_eager):
         return waiting[0]
-    is_last_call = not waiting and not any(trial.state == "running" for trial in ledger.trials)
-    while trial := _promotable(ledger, is_last_call):
+    is_last_call = not waiting and not any(trial.state == "running" for trial in sweep.trials)
+    while trial := _promotable(sweep, is_last_call):
         trial.rung += 1
-        epoch = rung_epoch(rung_share(ledger.search, trial.rung), trial.epochs)
+        epoch = rung_epoch(rung_share(sweep.search, trial.rung), trial.epochs)
         if epoch > len(trial.scores) or epoch == trial.epochs:  # in a short run, two rungs can fall on one epoch
             return trial
     return waiting[0] if waiting else None
 
 
-def _promotable(ledger: Ledger, is_last_call: bool) -> Trial | None:
-    for rung in sorted({trial.rung for trial in ledger.trials if trial.state == "paused"}):
-        share = rung_share(ledger.search, rung)
+def _promotable(sweep: SweepState, is_last_call: bool) -> Trial | None:
+    for rung in sorted({trial.rung for trial in sweep.trials if trial.state == "paused"}):
+        share = rung_share(sweep.search, rung)
         arrived = [
             each
-            for each in ledger.trials
+            for each in sweep.trials
             if each.score is not None
             and (each.state == "finished" or each.rung > rung or (each.rung, each.state) == (rung, "paused"))
         ]

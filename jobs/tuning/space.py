@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from detector.errors import UserError
-from detector.files import parse_file
-from detector.settings import Learning, Settings, field_names, suggestion, updated
+from detector.config.settings import Settings, TrainConfig, field_names, suggestion, updated
+from detector.utils.errors import UserError
+from detector.utils.files import parse_file
 
 Values = dict[str, Any]
 
 DEFAULT_SPACE = {"lr": [7e-4, 2e-3, 5e-3], "unfreeze": ["none", 1], "hidden_layers": [1, 2]}
 _USUAL_TRIALS, _MOST_TRIALS = 12, 10_000
 # Trials that differed in these would be scored on different images.
-_FIXED = ("classes", "train_split", "debug")
+_FIXED = ("classes", "train_split", "val_split", "debug")
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,8 @@ def _axes(table: Any, origin: str) -> dict[str, Axis]:
 
 def _axis(name: str, entry: Any, origin: str) -> Axis:
     if name not in field_names(Settings):
-        raise UserError(f"{origin}: there is no setting {name!r}.{suggestion(name, field_names(Learning))}")
-    if name not in field_names(Learning) or name in _FIXED:
+        raise UserError(f"{origin}: there is no setting {name!r}.{suggestion(name, field_names(TrainConfig))}")
+    if name not in field_names(TrainConfig) or name in _FIXED:
         raise UserError(f"{origin}: {name} cannot be swept. A sweep compares ways of learning from the same images.")
     entry = {"grid": entry} if isinstance(entry, list) else entry
     kind, values = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (None, None)

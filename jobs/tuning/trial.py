@@ -10,17 +10,17 @@ from typing import Any
 
 from ray import tune
 
-from detector.errors import Stopped, TrainingError, UserError
-from detector.garbage import collect_garbage_rarely
-from detector.plan import make_plan
-from detector.settings import Settings, number
+from detector.config.settings import Settings, number
+from detector.training.plan import make_plan
 from detector.training.start import start
+from detector.utils.errors import Stopped, TrainingError, UserError
+from detector.utils.garbage import collect_garbage_rarely
 from jobs.tuning.halving import rung_epoch
 from slurm.commands import attempt_is_alive
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class TrialContext:
     home: str  # Ray's own processes are given another
     stop_file: Path  # appears when every trial should save and stop
     job: str | None
@@ -37,11 +37,11 @@ class _StopFile:
         return self._seen
 
 
-def run_trial(config: dict[str, Any], surroundings: Surroundings) -> None:
+def run_trial(config: dict[str, Any], context: TrialContext) -> None:
     collect_garbage_rarely()
-    os.environ["HOME"] = surroundings.home
+    os.environ["HOME"] = context.home
     settings: Settings = config["settings"]
-    is_told_to_stop, is_at_rung = _StopFile(surroundings.stop_file), False
+    is_told_to_stop, is_at_rung = _StopFile(context.stop_file), False
     state, message = "finished", ""
 
     def on_epoch(epochs: list[dict[str, Any]]) -> None:
@@ -56,14 +56,14 @@ def run_trial(config: dict[str, Any], surroundings: Surroundings) -> None:
         if is_told_to_stop():
             raise Stopped
         plan = make_plan(settings)
-        seat = {"job": surroundings.job, "has_gpu": surroundings.has_gpu, "cpus": config["cpus"], "quiet": True}
+        place = {"job": context.job, "has_gpu": context.has_gpu, "cpus": config["cpus"], "quiet": True}
         start(
             plan,
             should_stop=lambda: is_at_rung or is_told_to_stop(),
             on_epoch=on_epoch,
             job_is_alive=attempt_is_alive,
             shares_gpu=True,
-            **seat,
+            **place,
         )
     except Stopped:
         state = "paused" if is_at_rung else "pending"

@@ -13,11 +13,11 @@ from typing import Any
 
 from ray import tune
 
-from detector.run import RunFolder
+from detector.runs.folder import RunFolder
 from jobs.tuning.halving import next_trial, rung_share
-from jobs.tuning.ledger import Ledger, Trial, TrialState
 from jobs.tuning.space import Axis, Values
-from jobs.tuning.trial import Surroundings, run_trial
+from jobs.tuning.state import SweepState, Trial, TrialState
+from jobs.tuning.trial import TrialContext, run_trial
 from slurm.ray_cluster import Node
 
 
@@ -29,18 +29,18 @@ class Capacity:
     nodes: int
     uses_gpus: bool
 
-    def slots(self, ledger: Ledger) -> int:
+    def slots(self, sweep: SweepState) -> int:
         """Trials at once on a node."""
-        procs = ledger.base.procs
+        procs = sweep.base.procs
         if self.uses_gpus:
-            return self.node.gpus // procs if procs > 1 else self.node.gpus * ledger.search.trials_per_gpu
-        return ledger.search.concurrent or max(1, min(self.node.cpus // procs, 4))
+            return self.node.gpus // procs if procs > 1 else self.node.gpus * sweep.search.trials_per_gpu
+        return sweep.search.concurrent or max(1, min(self.node.cpus // procs, 4))
 
-    def resources(self, ledger: Ledger, trial: Trial) -> dict[str, float]:
-        procs, slots = ledger.base.procs, self.slots(ledger)
-        is_heavy = trial.values.get("unfreeze", ledger.base.unfreeze) == "all" or ledger.base.cache == "none"
-        share = ledger.search.trials_per_gpu if self.uses_gpus and is_heavy and procs == 1 else 1
-        cpus, gpus = self.node.cpus * share / slots, procs if procs > 1 else share / ledger.search.trials_per_gpu
+    def resources(self, sweep: SweepState, trial: Trial) -> dict[str, float]:
+        procs, slots = sweep.base.procs, self.slots(sweep)
+        is_heavy = trial.values.get("unfreeze", sweep.base.unfreeze) == "all" or sweep.base.cache == "none"
+        share = sweep.search.trials_per_gpu if self.uses_gpus and is_heavy and procs == 1 else 1
+        cpus, gpus = self.node.cpus * share / slots, procs if procs > 1 else share / sweep.search.trials_per_gpu
         # Ray takes fractions only below 1, and to four places.
         return {
             name: int(amount) or int(amount * 1e4) / 1e4
@@ -51,32 +51,32 @@ class Capacity:
 class _Searcher(tune.search.Searcher):
     """Each stretch of a trial, from one rung to the next, is one trial of Tune's."""
 
-    def __init__(self, ledger: Ledger, run: RunFolder, capacity: Capacity, is_stopping: Callable[[], bool]) -> None:
+    def __init__(self, sweep: SweepState, run: RunFolder, capacity: Capacity, is_stopping: Callable[[], bool]) -> None:
         super().__init__()
-        self._ledger, self._run, self._capacity, self._is_stopping = ledger, run, capacity, is_stopping
+        self._ledger, self._run, self._capacity, self._is_stopping = sweep, run, capacity, is_stopping
 
     def suggest(self, trial_id: str) -> Any:
-        ledger = self._ledger
+        sweep = self._ledger
         if self._is_stopping():
             return self.FINISHED
-        if not (trial := next_trial(ledger)):
-            return None if any(each.state == "running" for each in ledger.trials) else self.FINISHED
-        trial.state, trial.values = "running", trial.values or _ask_optuna(ledger, trial.number)
-        ledger.write(self._run)
-        settings = ledger.settings_of(trial, self._run)
-        cpus = max(1, int(self._capacity.resources(ledger, trial)["cpu"]) // settings.procs)
+        if not (trial := next_trial(sweep)):
+            return None if any(each.state == "running" for each in sweep.trials) else self.FINISHED
+        trial.state, trial.values = "running", trial.values or _ask_optuna(sweep, trial.number)
+        sweep.write(self._run)
+        settings = sweep.settings_of(trial, self._run)
+        cpus = max(1, int(self._capacity.resources(sweep, trial)["cpu"]) // settings.procs)
         return {
             "trial": trial.number,
             "settings": settings,
             "cpus": cpus,
-            "pause_at": rung_share(ledger.search, trial.rung),
+            "pause_at": rung_share(sweep.search, trial.rung),
         }
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
         pass
 
 
-def _ask_optuna(ledger: Ledger, number: int) -> Values:
+def _ask_optuna(sweep: SweepState, number: int) -> Values:
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
@@ -86,22 +86,22 @@ def _ask_optuna(ledger: Ledger, number: int) -> Values:
         return (IntDistribution if axis.is_whole else FloatDistribution)(axis.values[0], axis.values[1], log=True)
 
     optuna.logging.set_verbosity(logging.ERROR)
-    sampler = optuna.samplers.TPESampler(seed=(ledger.base.seed + number) % 2**32, n_startup_trials=4)
+    sampler = optuna.samplers.TPESampler(seed=(sweep.base.seed + number) % 2**32, n_startup_trials=4)
     study = optuna.create_study(direction="maximize", sampler=sampler)
-    space = {name: distribution(axis) for name, axis in ledger.space.items()}
-    for each in ledger.trials:
+    space = {name: distribution(axis) for name, axis in sweep.space.items()}
+    for each in sweep.trials:
         if each.scores or each.state == "failed":
             study.add_trial(optuna.trial.create_trial(params=each.values, distributions=space, value=each.score or 0.0))
     for _ in range(50):  # a run repeats exactly, so a point that was tried has nothing to add
-        values = {name: ledger.space[name].tidy(value) for name, value in study.ask(space).params.items()}
-        if all(values != each.values for each in ledger.trials):
+        values = {name: sweep.space[name].tidy(value) for name, value in study.ask(space).params.items()}
+        if all(values != each.values for each in sweep.trials):
             break
     return values
 
 
 class _Bookkeeper(tune.Callback):
-    def __init__(self, ledger: Ledger, tick: Callable[[], None], changed: Callable[[Trial], None]) -> None:
-        self._ledger, self._tick, self._changed = ledger, tick, changed
+    def __init__(self, sweep: SweepState, tick: Callable[[], None], changed: Callable[[Trial], None]) -> None:
+        self._ledger, self._tick, self._changed = sweep, tick, changed
         self._closed: set[str] = set()
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
@@ -130,7 +130,7 @@ class _Bookkeeper(tune.Callback):
 
 
 def tune_trials(
-    ledger: Ledger,
+    sweep: SweepState,
     run: RunFolder,
     capacity: Capacity,
     job: str | None,
@@ -148,28 +148,28 @@ def tune_trials(
     scratch = run.path / ".tune"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    surroundings = Surroundings(str(Path.home()), scratch / "stop", job, capacity.uses_gpus)
+    context = TrialContext(str(Path.home()), scratch / "stop", job, capacity.uses_gpus)
     clock = time.monotonic()
-    for trial in ledger.trials:
+    for trial in sweep.trials:
         trial.state = "pending" if trial.state == "running" else trial.state  # when the sweep was killed
 
     def tick() -> None:
         nonlocal clock
-        ledger.seconds, clock = ledger.seconds + time.monotonic() - clock, time.monotonic()
+        sweep.seconds, clock = sweep.seconds + time.monotonic() - clock, time.monotonic()
         if should_stop():
-            surroundings.stop_file.touch()
+            context.stop_file.touch()
 
     def resources(config: dict[str, Any]) -> Any:
-        return capacity.resources(ledger, ledger.trials[config["trial"]])
+        return capacity.resources(sweep, sweep.trials[config["trial"]])
 
     with warnings.catch_warnings(action="ignore"):
         tune.run(
-            tune.with_resources(partial(run_trial, surroundings=surroundings), resources),
+            tune.with_resources(partial(run_trial, context=context), resources),
             name="trials",
-            search_alg=_Searcher(ledger, run, capacity, should_stop),
-            callbacks=[_Bookkeeper(ledger, tick, changed)],
+            search_alg=_Searcher(sweep, run, capacity, should_stop),
+            callbacks=[_Bookkeeper(sweep, tick, changed)],
             num_samples=-1,
-            max_concurrent_trials=capacity.slots(ledger) * capacity.nodes,
+            max_concurrent_trials=capacity.slots(sweep) * capacity.nodes,
             reuse_actors=True,  # a new worker would import torch again
             storage_path=str(scratch),
             trial_dirname_creator=lambda trial: trial.trial_id,

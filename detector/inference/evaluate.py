@@ -1,0 +1,51 @@
+"""Scoring a saved model on a split."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from detector.config.settings import Compute
+from detector.data.records import Records, positions
+from detector.evaluation.detections import Detections
+from detector.features.fill import make_datasets
+from detector.features.frozen import FrozenBackbone
+from detector.inference.scoring import metrics_of, run_over
+from detector.runtime.launch import RankContext
+from detector.runtime.runtime import Runtime
+from detector.tasks.model import Model
+from detector.utils.errors import Stopped, UserError
+
+
+class Evaluation(NamedTuple):
+    """What a model found in a split."""
+
+    model: Model
+    records: Records
+    detections: Detections
+    min_score: float
+
+
+def evaluate_saved(
+    path: str | Path, records: Records, settings: Compute, context: RankContext
+) -> tuple[Evaluation, dict[str, Any]]:
+    """Every rank calls this. Returns what the model found, and its metrics."""
+    with Runtime(settings, context) as runtime:
+        model = Model.load(path).to(runtime.device)
+        unknown = [
+            name for name, at in zip(records.classes, positions(records.classes, model.classes), strict=True) if at < 0
+        ]
+        if unknown and len(unknown) == len(records.classes):
+            raise UserError(
+                f"--data: the model knows none of its classes. The model's are: {', '.join(model.classes)}."
+            )
+        if unknown:
+            runtime.say(f"Left out, as the model does not know them: {', '.join(unknown)}")
+        frozen, min_score = (
+            FrozenBackbone(model, runtime.hardware.backbone_dtype, runtime.device),
+            model.config.min_score,
+        )
+        (samples,) = make_datasets([records.with_classes(model.classes)], frozen, runtime)
+        scored = run_over(samples, frozen, runtime, show=True)
+        if scored is None:
+            raise Stopped
+        metrics = runtime.comm.from_main(lambda: metrics_of(scored, samples, model, min_score))
+        return Evaluation(model, samples.records, scored.detections, min_score), {"images": len(samples), **metrics}

@@ -1,0 +1,141 @@
+"""A backbone, cut in two, and a task's head; and the file that holds them."""
+
+import dataclasses
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from detector.config.settings import number
+from detector.data.loading.dataset import Batch
+from detector.data.transforms.views import ResizePolicy
+from detector.model.backbones import build_backbone
+from detector.model.layers import ChannelScale, Maps, OutputLayer
+from detector.runs.folder import model_file
+from detector.runs.model_config import ModelConfig, not_a_model
+from detector.tasks import task_class
+from detector.tasks.base import Output
+from detector.utils.errors import UserError
+from detector.utils.files import write_file
+
+
+class Model(nn.Module):
+    def __init__(self, config: ModelConfig, backbone_weights: Path | None = None) -> None:
+        super().__init__()
+        self.config, settings = config, config.settings
+        kind = task_class(settings.task)
+        input_spec = kind.input_spec(settings)
+        maps = settings.feature_maps if isinstance(settings.feature_maps, int) else input_spec.maps
+        self.backbone = build_backbone(settings.backbone, maps, backbone_weights, number(settings.image_size))
+        self.pooled = input_spec.pooled
+        fit = "square" if input_spec.fit == "whole" and self.backbone.is_fixed else input_spec.fit
+        self.resize_policy = ResizePolicy(
+            fit, number(settings.image_size), self.backbone.multiple, self.backbone.crop_share, config.pixel_range
+        )
+        self.depth = len(self.backbone.stages)
+        unfrozen = {"none": 0, "all": self.depth}.get(str(settings.unfreeze), settings.unfreeze)
+        self.cut = self.depth - number(unfrozen)  # the stages before it are frozen
+        if self.cut < 0:
+            raise UserError(
+                f"--unfreeze is {unfrozen}, but {settings.backbone} has {self.depth} stages. Use fewer, or `all`."
+            )
+        self.backbone.stages[: self.cut].requires_grad_(False)
+        self._has_depthwise = any(isinstance(each, nn.Conv2d) and each.groups > 1 for each in self.backbone.modules())
+        self.scales = nn.ModuleList(ChannelScale(channels) for channels in self.backbone.channels)
+        count_values = partial(self.backbone.count_values, self.resize_policy.shape(1, 1))
+        self.maps = Maps(self.backbone.channels, self.backbone.strides, self.pooled, count_values)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed)
+            self.task = kind(settings, len(config.classes), self.maps)
+        self.task.to(memory_format=torch.channels_last)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.config.classes
+
+    def forward(
+        self, batch: Batch, backbone_dtype: torch.dtype = torch.float32, head_dtype: torch.dtype = torch.float32
+    ) -> Output:
+        """From a batch whose inputs are the frozen part's output, or pixels if nothing is frozen."""
+        maps = [scale(each) for scale, each in zip(self.scales, self._maps(batch, backbone_dtype), strict=True)]
+        with _computing_in(head_dtype, batch):
+            return self.task(maps, batch)
+
+    def at_cut(self, pixels: list[Tensor], backbone: nn.Module | None = None) -> list[Tensor]:
+        """The frozen part's output. `backbone` may be a copy of this model's in another precision."""
+        state = (backbone or self.backbone)(pixels, 0, self.cut)
+        return _averaged(state) if self.pooled and self.cut == self.depth else state
+
+    def _maps(self, batch: Batch, dtype: torch.dtype) -> list[Tensor]:
+        if self.cut == self.depth:
+            return batch.inputs
+        # oneDNN's bf16 depthwise convolution can give garbage gradients on a map smaller than its kernel.
+        with _computing_in(torch.float32 if self._has_depthwise and batch.boxes.is_cpu else dtype, batch):
+            maps = self.backbone([each.float() for each in batch.inputs], self.cut, self.depth)
+        return _averaged(maps) if self.pooled else maps
+
+    @torch.no_grad()
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        if any(each.any() for name, each in self.scales.named_buffers() if name.endswith("shift")):
+            return  # inherited, with a head that is used to them
+        moments = [[ChannelScale.moments(each) for each in self._maps(batch, torch.float32)] for batch in batches]
+        for scale, column in zip(self.scales, zip(*moments, strict=True), strict=True):
+            assert isinstance(scale, ChannelScale)
+            scale.fit(torch.stack(column).sum(0))
+
+    def inherit(self, earlier: "Model") -> None:
+        """Take an earlier model's backbone, and all of its head that fits. With other classes, answers start anew."""
+        try:
+            self.backbone.load_state_dict(earlier.backbone.state_dict())
+        except RuntimeError:
+            was = earlier.config.settings
+            raise UserError(
+                f"--init: that model's backbone is {was.backbone} at {was.image_size} px, and does not fit this run's."
+            ) from None
+        if (self.maps.channels, self.pooled) != (earlier.maps.channels, earlier.pooled):
+            return
+        self.scales.load_state_dict(earlier.scales.state_dict())
+        answers = tuple(f"{name}." for name, module in self.task.named_modules() if isinstance(module, OutputLayer))
+        own, anew = self.task.state_dict(), answers if self.classes != earlier.classes else ()
+        theirs = {
+            name: each for name, each in earlier.task.state_dict().items() if name in own and not name.startswith(anew)
+        }
+        self.task.load_state_dict(
+            {name: each for name, each in theirs.items() if each.shape == own[name].shape}, strict=False
+        )
+
+    def trained_state(self) -> dict[str, Tensor]:
+        """All that differs from the pretrained backbone."""
+        tensors: dict[str, Tensor] = {name: each for name, each in self.named_parameters() if each.requires_grad}
+        tensors |= dict(self.scales.named_buffers("scales"))
+        return {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}
+
+    def save(self, path: Path, min_score: float) -> None:
+        tensors = {name: each.cpu().contiguous() for name, each in self.state_dict().items()}
+        write_file(
+            path, safetensors.torch.save(tensors, dataclasses.replace(self.config, min_score=min_score).metadata())
+        )
+
+    @classmethod
+    def load(cls, run: str | Path) -> "Model":
+        """From a run folder or its model file. Needs nothing else, and no network."""
+        path = model_file(run)
+        model = cls(ModelConfig.read(path))
+        try:
+            model.load_state_dict(safetensors.torch.load_file(path))
+        except (SafetensorError, RuntimeError) as error:
+            raise not_a_model(path, error) from None
+        return model.eval()
+
+
+def _computing_in(dtype: torch.dtype, batch: Batch) -> AbstractContextManager:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(batch.boxes.device.type, dtype)
+
+
+def _averaged(maps: list[Tensor]) -> list[Tensor]:
+    return [each.mean((2, 3), keepdim=True) for each in maps]

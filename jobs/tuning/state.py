@@ -1,0 +1,115 @@
+"""The record of a sweep's trials: all that a resume needs besides the trials' own run folders."""
+
+import csv
+import dataclasses
+import io
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from detector.config.settings import Compute, Settings, field_names
+from detector.runs.folder import FORMAT_VERSION, RunFolder, check_format
+from detector.utils.errors import UserError
+from detector.utils.files import parse_file, write_file
+from jobs.tuning.space import Axis, Search, Values
+
+TrialState = Literal["pending", "running", "paused", "finished", "stopped", "failed", "skipped"]
+_ALWAYS_SHOWN = ("lr", "unfreeze", "hidden_layers")
+
+
+@dataclass
+class Trial:
+    number: int
+    values: Values  # empty until Optuna has chosen
+    state: TrialState = "pending"
+    scores: list[float] = field(default_factory=list)  # on validation data, after each epoch
+    epochs: int = 0  # of a full run
+    rung: int = 0  # at which it pauses next, or has paused
+    seconds: float = 0.0
+    nodes: list[str] = field(default_factory=list)
+    message: str = ""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("pending", "running", "paused")
+
+    @property
+    def score(self) -> float | None:
+        return max(self.scores) if self.scores and self.state != "failed" else None
+
+
+@dataclass
+class SweepState:
+    base: Settings  # as given, `auto` and all: what it comes to may depend on a trial's values
+    space: dict[str, Axis]
+    search: Search
+    trials: list[Trial]
+    seconds: float = 0.0
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def read(cls, run: RunFolder) -> "SweepState":
+        content = parse_file(run.sweep, lambda text: msgspec.json.decode(text, type=dict), 1 << 30)
+        check_format(content.get("format_version"), run.sweep)
+        return msgspec.convert(content, cls)
+
+    def continued_by(self, other: "SweepState", run: RunFolder) -> "SweepState":
+        """This sweep's trials, run where and how `other` says."""
+        for name, before, now in (
+            ("the space", self.space, other.space),
+            *(
+                (f"--{key.replace('_', '-')}", getattr(self.search, key), getattr(other.search, key))
+                for key in ("search", "trials", "early_stop", "grace")
+            ),
+        ):
+            if before != now:
+                raise UserError(
+                    f"{run.path} holds another sweep: {name} was {before}, now {now}. Choose another --out."
+                )
+        moved = {
+            name: getattr(other.base, name)
+            for name in (*field_names(Compute), "accumulate", "checkpoint_seconds", "data", "out")
+        }
+        return dataclasses.replace(self, base=dataclasses.replace(self.base, **moved), search=other.search)
+
+    def write(self, run: RunFolder) -> None:
+        write_file(run.sweep, msgspec.json.encode(self))
+        text, rows = io.StringIO(), self.rows()
+        writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
+        write_file(run.path / "trials.csv", text.getvalue())
+
+    def settings_of(self, trial: Trial, run: RunFolder) -> Settings:
+        return dataclasses.replace(self.base, **trial.values, out=str(run.trial(trial.number).path))
+
+    def best(self) -> Trial | None:
+        scored = [trial for trial in self.trials if trial.has_ended and trial.score is not None]
+        return max(scored, key=lambda trial: (trial.score, trial.state == "finished"), default=None)
+
+    def overview(self) -> dict[str, Any]:
+        """For the report."""
+        best = self.best()
+        return {"trials": self.rows(), "swept": list(self.space), "best": best and best.number}
+
+    def rows(self) -> list[dict[str, Any]]:
+        names = dict.fromkeys([*_ALWAYS_SHOWN, *self.space])
+        return [
+            {
+                "trial": trial.number,
+                **{name: trial.values.get(name) if name in self.space else getattr(self.base, name) for name in names},
+                "state": trial.state,
+                "score": trial.score,
+                "epochs_run": len(trial.scores),
+                "seconds": round(trial.seconds, 1),
+                "nodes": " ".join(trial.nodes),
+                "message": trial.message,
+            }
+            for trial in self.trials
+        ]
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
