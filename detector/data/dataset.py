@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 from detector.config.source import Source
 from detector.data.demo import demo_folder
 from detector.data.digests import image_digests
 from detector.data.downloads import ARCHIVES, voc_folder
 from detector.data.formats import coco, course, voc, yolo
-from detector.data.formats.annotations import Problem, pack
+from detector.data.formats.annotations import Problem, pack, refuse
 from detector.data.formats.layout import Layout, split_name
 from detector.data.records import Records, merged_classes
 from detector.utils.errors import UserError
@@ -29,6 +31,9 @@ class Dataset:
     class_ids: dict[str, int]  # the numbers that the format's own files give the classes
     splits: dict[str, Records]
     problems: list[Problem]
+    # For each split, the ids as its own file declares them, unused categories included.
+    category_ids: dict[str, dict[str, int]] = field(default_factory=dict)
+    skip_broken: bool = False
 
     def split(self, name: str, option: str) -> Records:
         if split_name(name) not in self.splits:
@@ -41,6 +46,19 @@ class Dataset:
         paths = sorted({path for records in self.splits.values() for path in records.paths.tolist()} - broken - {""})
         digests, problems = image_digests(paths, cache, min(os.cpu_count() or 1, 8))
         return dict(zip(paths, digests, strict=True)), problems
+
+    def usable(self, cache: Path, check_images: bool) -> "Dataset":
+        """The data with nothing broken in it: that is refused or, under --skip-broken, left out with a note."""
+        problems = self.problems + (self.decode_images(cache)[1] if check_images or self.skip_broken else [])
+        if not self.skip_broken:
+            refuse(problems)
+            return dataclasses.replace(self, problems=problems)
+        broken = ["", *(problem.file for problem in problems if problem.fatal)]
+        return dataclasses.replace(
+            self,
+            splits={name: records[~np.isin(records.paths, broken)] for name, records in self.splits.items()},
+            problems=[Problem(each.file, f"left out: {each.message}") if each.fatal else each for each in problems],
+        )
 
 
 def absolute(data: tuple[str, ...]) -> tuple[str, ...]:
@@ -57,7 +75,7 @@ def open_dataset(source: Source, cache: Path, with_images: bool = True) -> Datas
     if not source.data:
         raise UserError("--data is missing: name a folder of labelled images, or `demo` to try generated ones.")
     parts = [_open_one(name, source.format, cache, with_images) for name in absolute(source.data)]
-    return parts[0] if len(parts) == 1 else _combined(parts)
+    return dataclasses.replace(parts[0] if len(parts) == 1 else _combined(parts), skip_broken=source.skip_broken)
 
 
 def _open_one(name: str, wanted_format: str, cache: Path, with_images: bool) -> Dataset:
@@ -83,7 +101,8 @@ def _open_one(name: str, wanted_format: str, cache: Path, with_images: bool) -> 
     reading = READERS[formats[0]].read(layout, with_images)
     splits = pack(reading, with_images)
     classes = next((records.classes for records in splits.values()), ())
-    return Dataset(formats[0], classes, reading.class_ids, splits, reading.problems)
+    category_ids = {name: reading.category_ids.get(name, reading.class_ids) for name in splits}
+    return Dataset(formats[0], classes, reading.class_ids, splits, reading.problems, category_ids)
 
 
 def _combined(parts: list[Dataset]) -> Dataset:
@@ -97,6 +116,7 @@ def _combined(parts: list[Dataset]) -> Dataset:
         format="+".join(dict.fromkeys(part.format for part in parts)),
         classes=classes,
         class_ids={},
+        category_ids={name: {} for name in splits},
         splits=splits,
         problems=[problem for part in parts for problem in part.problems],
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from detector.data.dataset import Dataset
+from detector.data.formats.layout import split_name
 from detector.data.records import Records
 from detector.utils.errors import UserError
 
@@ -57,14 +58,14 @@ def hold_out(records: Records) -> tuple[Records, Records]:
     return records[~is_held], records[is_held]
 
 
-def training_splits(dataset: Dataset, train_split: str) -> TrainingSplits:
+def training_splits(dataset: Dataset, train_split: str, val_split: str = "val") -> TrainingSplits:
     if train_split == "train" and "train" not in dataset.splits and "trainval" in dataset.splits:
         train_split = "trainval"
     if train_split == "trainval" and "trainval" not in dataset.splits and {"train", "val"} <= dataset.splits.keys():
         train = Records.joined([dataset.splits["train"], dataset.splits["val"]])
     else:
         train = dataset.split(train_split, "--train-split")
-    val = dataset.splits.get("val")
+    val = dataset.splits.get("val") if split_name(val_split) == "val" else dataset.split(val_split, "--val-split")
     if val is None or not len(val):
         reason = "The data has no validation split"
     else:

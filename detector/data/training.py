@@ -8,7 +8,6 @@ import numpy as np
 from detector.config.settings import suggestion
 from detector.config.source import Source
 from detector.data.dataset import Dataset, open_dataset
-from detector.data.formats.annotations import refuse
 from detector.data.records import Records, positions
 from detector.data.splits import training_splits
 from detector.utils.errors import UserError
@@ -26,24 +25,19 @@ def training_data(
     source: Source, cache: Path, train_split: str, val_split: str, classes: tuple[str, ...], check_images: bool
 ) -> TrainingData:
     """`check_images` decodes each image too. It can add errors, but never changes the records."""
-    dataset = open_dataset(source, cache)
-    refuse(dataset.problems + (dataset.decode_images(cache)[1] if check_images else []))
-    splits, classes = training_splits(dataset, train_split), chosen_classes(dataset, classes)
-    notes = [splits.note] * bool(splits.note) + _repair_notes(dataset)
+    dataset = open_dataset(source, cache).usable(cache, check_images)
+    splits, classes = training_splits(dataset, train_split, val_split), chosen_classes(dataset, classes)
+    notes = [splits.note] if splits.note else []
+    notes += [f"{problem.file}: {problem.message}" for problem in dataset.problems]
     return TrainingData(splits.train.with_classes(classes), splits.val.with_classes(classes), dataset.class_ids, notes)
 
 
 def chosen_classes(dataset: Dataset, wanted: tuple[str, ...]) -> tuple[str, ...]:
     found = positions(wanted, dataset.classes)
-    for name in np.array(wanted, str)[found < 0].tolist():
+    if unknown := np.array(wanted, str)[found < 0].tolist():
+        name = unknown[0]
         raise UserError(
             f"--classes: the data has no class {name!r}.{suggestion(name, dataset.classes)} "
             f"Its classes are: {', '.join(dataset.classes)}."
         )
     return tuple(dataset.classes[index] for index in dict.fromkeys(found.tolist())) or dataset.classes
-
-
-def _repair_notes(dataset: Dataset, most: int = 5) -> list[str]:
-    notes = [f"{problem.file}: {problem.message}" for problem in dataset.problems[:most]]
-    rest = len(dataset.problems) - most
-    return notes + [f"and {rest} more such notes, which `detector inspect` lists"] * (rest > 0)

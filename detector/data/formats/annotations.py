@@ -56,6 +56,7 @@ class Reading:
 
     splits: dict[str, list[Annotation]] = field(default_factory=dict)
     class_ids: dict[str, int] = field(default_factory=dict)  # where the format declares its classes
+    category_ids: dict[str, dict[str, int]] = field(default_factory=dict)  # by split, where files number them apart
     problems: list[Problem] = field(default_factory=list)
     keeps_unused: bool = True  # declared classes that no object has
     _spellings: dict[str, str] = field(default_factory=dict)

@@ -74,6 +74,7 @@ def _annotations(content: _File, path: str, split: str | None, layout: Layout, r
         str(each.id): reading.declare(str(each.name), each.id)
         for each in sorted(content.categories, key=lambda each: each.id)
     }
+    reading.category_ids[split or "train"] = {name: int(number) for number, name in names.items()}
     images = {str(image.id) for image in content.images}
     if len(images) < len(content.images) or len(names) < len(content.categories):
         raise ValueError(f"two {'images' if len(images) < len(content.images) else 'categories'} share an id")
