@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from detector.utils.errors import UserError
 MAX_SMALL_FILE_BYTES = 16 << 20
 MAX_LARGE_FILE_BYTES = 2 << 30  # for a file that describes a whole split
 PARTIAL_SUFFIX = ".partial"
-OUTPUT_MARKER = ".detector-output"  # in a folder that one of our commands made
+OUTPUT_MARKER = ".detector-output"  # the record of what our commands wrote in a folder
 LEASE_FOLDER = ".lease"  # in every run folder
 
 T = TypeVar("T")
@@ -68,6 +69,11 @@ def read_limited(path: str | Path, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
 
 def read_text(path: str | Path, limit: int = MAX_SMALL_FILE_BYTES) -> str:
     return read_limited(path, limit).decode("utf-8-sig")
+
+
+def as_text(name: str) -> str:
+    """A file name that can be printed: each byte that is not UTF-8 is spelled as in a URL."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:X}", name)
 
 
 def beginning(path: str | Path) -> bytes:
