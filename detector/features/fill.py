@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from detector.data.digests import image_digests
-from detector.data.formats.annotations import refuse
+from detector.data.formats.annotations import Problem, refuse
 from detector.data.loading.dataset import DetectionDataset
 from detector.data.loading.sampler import microbatches
 from detector.data.records import Records
@@ -79,14 +79,16 @@ def _chosen(records: Records, model: Model, runtime: Runtime) -> Records:
 
 
 def checked_digests(paths: list[str], runtime: Runtime) -> list[str]:
-    def check() -> list[str]:
+    def check() -> tuple[list[str], list[Problem]]:
         cache = None if runtime.streaming else runtime.cache
         digests, problems = image_digests(paths, cache, runtime.hardware.cpus, runtime.context.should_stop)
         refuse(problems)
-        return digests
+        return digests, problems
 
     runtime.publish(phase="checking images")
-    digests = runtime.comm.from_main(check)
+    digests, problems = runtime.comm.from_main(check)
+    for problem in problems:
+        runtime.note(f"{problem.file}: {problem.message}")
     runtime.stop_if_asked()
     return digests
 
