@@ -178,10 +178,17 @@ def _decode(
     except OSError as error:
         if image.format not in ("JPEG", "MPO") or "truncated" not in str(error):
             raise
-    ended = Path(path).read_bytes() + b"\xff\xd9"  # at an end marker, the decoder fills what is left with grey
+    ended = _ended(Path(path).read_bytes())
     if not _is_nearly_whole(ended):
         raise OSError("image file is truncated, and a good part of the picture is missing")
     return pixels(Image.open(io.BytesIO(ended), formats=["JPEG"])), True
+
+
+def _ended(jpeg: bytes) -> bytes:
+    """With an end marker, at which the decoder fills what is left with grey."""
+    last = max(jpeg.rfind(b"\xff\xc4"), jpeg.rfind(b"\xff\xda"))  # a scan's tables or its header, then their length
+    is_cut = last + max(4, 2 + int.from_bytes(jpeg[last + 2 : last + 4])) > len(jpeg)
+    return (jpeg[:last] if is_cut else jpeg) + b"\xff\xd9"
 
 
 def _is_nearly_whole(jpeg: bytes) -> bool:
