@@ -1,10 +1,11 @@
 """What the feature cache holds, who is using it, and removing the rest. Imports nothing heavy."""
 
+import hashlib
 import json
-import shutil
+import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,13 @@ from typing import Any
 
 import msgspec
 
-from detector.utils.files import write_file
+from detector.utils.files import PARTIAL_SUFFIX, read_limited, write_file, write_json
 from detector.utils.lease import Heartbeat, JobIsAlive, is_alive, this_process
+
+LAYOUT_VERSION = 1
+SHARD_SUFFIX = ".safetensors"
+_ABOUT = "about.json"
+_ABANDONED_SECONDS = 3600  # a newer partial file may be another job's
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,36 @@ class Entry:
     users: list[str]
 
 
+def store_folder(cache: Path, cache_key: Mapping[str, Any]) -> Path:
+    text = json.dumps({"layout": LAYOUT_VERSION, **cache_key}, sort_keys=True)
+    return cache / "features" / hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def _own_files(folder: Path, prefix: str = "", suffix: str = "") -> list[Path]:
+    """Those named as we name ours, with 32 hexadecimal digits. All else in a store is someone else's."""
+    name = re.compile(f"{re.escape(prefix)}[0-9a-f]{{32}}{re.escape(suffix)}")
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(path for path in folder.iterdir() if name.fullmatch(path.name) and not path.is_dir())
+    return []
+
+
+def shard_files(store: Path) -> list[Path]:
+    return _own_files(store, suffix=SHARD_SUFFIX)
+
+
+def _partial_files(store: Path) -> list[Path]:
+    return _own_files(store, ".", PARTIAL_SUFFIX)
+
+
+def label(store: Path, cache_key: Mapping[str, Any]) -> None:
+    """Say what is in a store, and by the file's date when it was last wanted. Clears away what killed writers left."""
+    write_json(store / _ABOUT, cache_key)
+    for path in _partial_files(store):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime >= _ABANDONED_SECONDS:
+                path.unlink()
+
+
 @contextmanager
 def claim(store: Path, job: str | None) -> Iterator[None]:
     """Mark a store as in use by this process."""
@@ -37,23 +73,29 @@ def claim(store: Path, job: str | None) -> Iterator[None]:
         yield
     finally:
         heartbeat.end()
-        path.unlink(missing_ok=True)
+        with suppress(OSError):  # one that is left behind lapses with its process
+            path.unlink()
 
 
 def entries(cache: Path, job_is_alive: JobIsAlive | None = None) -> list[Entry]:
-    """Most recently used first."""
+    """Most recently used first. A folder is ours if its name is the hash of what its about.json says."""
     found = []
-    for about in cache.glob("features/*/about.json"):
-        with suppress(FileNotFoundError):  # pruned or renamed while we looked
-            folder = about.parent
-            users = [str(holder) for path in folder.glob("users/[!.]*") if (holder := is_alive(path, job_is_alive))]
-            size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-            found.append(Entry(folder, json.loads(about.read_bytes()), size, about.stat().st_mtime, users))
+    for path in cache.glob(f"features/*/{_ABOUT}"):
+        with suppress(OSError, ValueError, RecursionError):  # not ours, or pruned while we looked
+            folder, about = path.parent, json.loads(read_limited(path))
+            if isinstance(about, dict) and store_folder(cache, about) == folder:
+                holders = (is_alive(each, job_is_alive) for each in _own_files(folder / "users"))
+                size = sum(shard.stat().st_size for shard in shard_files(folder))
+                found.append(Entry(folder, about, size, path.stat().st_mtime, [str(each) for each in holders if each]))
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
 def remove(entry: Entry) -> None:
-    # Renamed first, so that a run that starts now finds the store whole or not at all.
-    doomed = entry.folder.parent.parent / f".pruned-{entry.folder.name}-{time.time_ns()}"
-    entry.folder.rename(doomed)
-    shutil.rmtree(doomed)
+    """Delete the store's own files, and its folder if that leaves it empty."""
+    store, users = entry.folder, entry.folder / "users"
+    # The label goes last, so that a store whose removal was cut short is still listed.
+    for path in (*shard_files(store), *_partial_files(store), *_own_files(users), store / _ABOUT):
+        path.unlink(missing_ok=True)
+    for folder in (users, store):
+        with suppress(OSError):
+            folder.rmdir()

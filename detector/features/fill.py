@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,18 +16,21 @@ from detector.data.formats.annotations import Problem, refuse
 from detector.data.loading.dataset import DetectionDataset
 from detector.data.loading.sampler import microbatches
 from detector.data.records import Records
-from detector.features.cache import claim
+from detector.features.cache import claim, label, store_folder
 from detector.features.frozen import FrozenBackbone
-from detector.features.store import FeatureStore, ResidentStore
+from detector.features.store import FeatureStore, ResidentStore, StoredDataset
 from detector.runtime.parallel import parallel_map
 from detector.runtime.runtime import Runtime
 from detector.tasks.base import PrepareContext
 from detector.tasks.model import Model
 from detector.utils.errors import UserError
-from detector.utils.files import replacing
+from detector.utils.files import describe, replacing
 from detector.utils.progress import byte_size
 
+Shard = tuple[int, np.ndarray]  # which split, and which of its entries
+
 _BATCHES_PER_SHARD = 4
+_ROUNDS = 3
 _SPARE_BYTES = 200e6  # left free for checkpoints
 _RESIDENT_SHARE = 1 / 3  # of a GPU's free memory; the rest is for the model
 
@@ -41,16 +45,17 @@ def make_datasets(
     model = frozen.model
     splits = [_chosen(records, model, runtime) for records in splits]
     digests = iter(checked_digests([path for records in splits for path in records.paths.tolist()], runtime))
-    samples: list[DetectionDataset] = []
+    samples: list[StoredDataset] = []
     for records in splits:
         mine = [next(digests) for _ in range(len(records))]
         prepared = model.task.prepared(records, PrepareContext(runtime.cache, mine, runtime.share))
-        samples.append(DetectionDataset(prepared, model.resize_policy, mine, flip and not samples))
+        samples.append(StoredDataset(prepared, model.resize_policy, mine, flip and not samples))
     if model.cut and not runtime.streaming:
         store = _filled_store(samples, frozen, runtime)
+        warning_is_due = torch.tensor(runtime.comm.is_main and not runtime.context.quiet).share_memory_()
         for each in samples:
-            each.store = store
-    return samples
+            each.store, each.warning_is_due = store, warning_is_due
+    return list(samples)
 
 
 def keep_on_device(splits: Sequence[DetectionDataset], runtime: Runtime) -> None:
@@ -58,7 +63,11 @@ def keep_on_device(splits: Sequence[DetectionDataset], runtime: Runtime) -> None
     store, room = splits[0].store, runtime.hardware.spare_device_bytes() * _RESIDENT_SHARE
     if not room or runtime.context.shares_gpu or not isinstance(store, FeatureStore):
         return
-    if (size := sum(shard.stat().st_size for shard in _shards_in_use(store, splits))) <= room:
+    try:
+        size = sum(shard.stat().st_size for shard in _shards_in_use(store, splits))
+    except OSError:  # the store has just been deleted
+        return
+    if size <= room:
         runtime.say(f"Features: keeping {byte_size(size)} in the GPU's memory")
         resident = ResidentStore(store, runtime.device)
         for each in splits:
@@ -93,60 +102,86 @@ def checked_digests(paths: list[str], runtime: Runtime) -> list[str]:
     return digests
 
 
-def _filled_store(splits: list[DetectionDataset], frozen: FrozenBackbone, runtime: Runtime) -> FeatureStore:
-    store = FeatureStore.at(runtime.cache, frozen.cache_key)
+def _filled_store(splits: Sequence[DetectionDataset], frozen: FrozenBackbone, runtime: Runtime) -> FeatureStore:
+    store = FeatureStore(store_folder(runtime.cache, frozen.cache_key))
     if runtime.comm.is_main:
-        runtime.enter_context(claim(store.folder, runtime.context.job))
-        store.label(frozen.cache_key)
-    # A second round picks up shards that were damaged, or that another job seemed to have in hand.
-    for round_number in range(3):
-        shards = runtime.comm.from_main(lambda: _missing_shards(splits, store, frozen, runtime))
+        with suppress(OSError):  # a read-only store will do if nothing is missing
+            runtime.enter_context(claim(store.folder, runtime.context.job))
+            label(store.folder, frozen.cache_key)
+    # Later rounds pick up shards that were damaged or deleted, or that another job seemed to have in hand.
+    for round_number in range(_ROUNDS + 1):
+        shards = runtime.comm.from_main(partial(_missing_shards, splits, store, frozen.batch_size))
         if not shards:
             if not round_number:
                 runtime.say(f"Features: all are in the store at {store.folder}")
             break
+        if round_number == _ROUNDS:
+            raise UserError(runtime.comm.from_main(partial(_why_still_missing, shards, splits, store)))
+        runtime.comm.from_main(partial(_prepare_to_fill, shards, splits, store, frozen, runtime))
         _fill(shards, splits, store, frozen, runtime)
-    else:
-        raise UserError(f"Features keep vanishing from {store.folder}. Choose another --cache.")
     store = runtime.comm.from_main(lambda: store)  # another node's listing of the folder may lag
     return _staged(store, splits, runtime) if runtime.context.local_disk else store
 
 
-def _missing_shards(
-    splits: list[DetectionDataset], store: FeatureStore, frozen: FrozenBackbone, runtime: Runtime
-) -> list[tuple[int, np.ndarray]]:
-    """Which split and which of its images make up each shard that is still to be computed."""
+def _missing_shards(splits: Sequence[DetectionDataset], store: FeatureStore, batch_size: int) -> list[Shard]:
     store.scan()
-    shards, size = [], 0.0
+    shards = []
     for number, samples in enumerate(splits):
         missing = np.flatnonzero(~store.holds(samples.keys))
         missing = missing[np.argsort(missing % len(samples), kind="stable")]  # each image beside its mirror image
-        by_crops = samples.resize_policy.fit == "regions"
-        for images in microbatches(missing, samples.shapes, 1 if by_crops else _BATCHES_PER_SHARD * frozen.batch_size):
-            shards.append((number, images))
-        views = samples.region_counts.clip(1) if by_crops else np.ones(len(samples.keys))
-        if len(missing):  # every shape has about the area of the commonest
-            typical = np.argmax(samples.shapes == np.bincount(samples.shapes[missing]).argmax())
-            size += views[missing].sum() * frozen.stored_bytes(
-                samples.resize_policy.shape(*samples.records.sizes[typical])
-            )
-    if shards:
-        free = shutil.disk_usage(store.folder).free
-        if size + _SPARE_BYTES > free:
-            raise UserError(
-                f"The features need {byte_size(size)}, with {byte_size(_SPARE_BYTES)} to spare, and {store.folder} "
-                f"has {byte_size(free)} free. Name a larger disk with --cache, make room with "
-                "`detector cache prune`, lower --image-size, or stream with --cache none."
-            )
-        runtime.say(
-            f"Features: storing {sum(len(images) for _, images in shards)} views, {byte_size(size)}, at {store.folder}"
-        )
+        size = 1 if samples.resize_policy.fit == "regions" else _BATCHES_PER_SHARD * batch_size
+        shards += [(number, entries) for entries in microbatches(missing, samples.shapes, size)]
     # Jobs that fill one store at once go through it in different orders, and so share the work.
     return [shards[index] for index in np.random.default_rng().permutation(len(shards))]
 
 
+def _stored_size(shards: list[Shard], splits: Sequence[DetectionDataset], frozen: FrozenBackbone) -> float:
+    size = 0.0
+    for number in {number for number, _ in shards}:
+        samples, missing = splits[number], np.concatenate([entries for split, entries in shards if split == number])
+        by_crops = samples.resize_policy.fit == "regions"
+        views = samples.region_counts[missing].clip(1).sum() if by_crops else len(missing)
+        # Every shape has about the area of the commonest.
+        typical = np.argmax(samples.shapes == np.bincount(samples.shapes[missing]).argmax())
+        size += views * frozen.stored_bytes(samples.resize_policy.shape(*samples.records.sizes[typical]))
+    return size
+
+
+def _prepare_to_fill(
+    shards: list[Shard],
+    splits: Sequence[DetectionDataset],
+    store: FeatureStore,
+    frozen: FrozenBackbone,
+    runtime: Runtime,
+) -> None:
+    """Refuse a store that cannot be written or lacks the room."""
+    views, size = sum(len(entries) for _, entries in shards), _stored_size(shards, splits, frozen)
+    try:
+        label(store.folder, frozen.cache_key)
+        free = shutil.disk_usage(store.folder).free
+    except OSError as error:
+        raise UserError(
+            f"{store.folder} lacks the features of {views} views, and cannot be written: {describe(error)}. "
+            "Name another folder with --cache, or stream with --cache none."
+        ) from None
+    if size + _SPARE_BYTES > free:
+        raise UserError(
+            f"The features need {byte_size(size)}, with {byte_size(_SPARE_BYTES)} to spare, and {store.folder} "
+            f"has {byte_size(free)} free. Name a larger disk with --cache, make room with "
+            "`detector cache prune`, lower --image-size, or stream with --cache none."
+        )
+    runtime.say(f"Features: storing {views} views, {byte_size(size)}, at {store.folder}")
+
+
+def _why_still_missing(shards: list[Shard], splits: Sequence[DetectionDataset], store: FeatureStore) -> str:
+    wanted = {store.shard_path(splits[number].keys[entries].tolist()) for number, entries in shards}
+    if blocked := sorted(wanted & store.unreadable.keys()):
+        return f"{blocked[0]}: {store.unreadable[blocked[0]]}. Make it readable, delete it, or choose another --cache."
+    return f"Features keep vanishing from {store.folder}. Choose another --cache."
+
+
 def _read(
-    splits: list[DetectionDataset], store: FeatureStore, shard: tuple[int, np.ndarray]
+    splits: Sequence[DetectionDataset], store: FeatureStore, shard: Shard
 ) -> tuple[list[bytes], list[int], Tensor | None]:
     """A shard's keys, each entry's number of views, and their pixels; no pixels if another job has written it."""
     samples, entries = splits[shard[0]], shard[1]
@@ -158,8 +193,8 @@ def _read(
 
 
 def _fill(
-    shards: list[tuple[int, np.ndarray]],
-    splits: list[DetectionDataset],
+    shards: list[Shard],
+    splits: Sequence[DetectionDataset],
     store: FeatureStore,
     frozen: FrozenBackbone,
     runtime: Runtime,
@@ -185,26 +220,25 @@ def _fill(
         done = 0
         for start in range(0, len(shards), comm.size):
             if entries := next(computed, None):
-                store.write(*entries)  # here, so that no lane waits for the disk
+                with suppress(FileNotFoundError):  # the store was deleted under the write; the next round makes up
+                    store.write(*entries)  # here, so that no lane waits for the disk
             runtime.stop_if_asked()
             done += sum(len(images) for _, images in shards[start : start + comm.size])
             advance(done)
             runtime.publish_now_and_then(phase=f"storing features, {done}/{total}", advanced=True)
 
 
-def _staged(store: FeatureStore, splits: list[DetectionDataset], runtime: Runtime) -> FeatureStore:
+def _staged(store: FeatureStore, splits: Sequence[DetectionDataset], runtime: Runtime) -> FeatureStore:
     """A copy of the shards in use on each node's own disk, or the shared store where they do not fit."""
     assert runtime.context.local_disk
-    local = FeatureStore(
-        runtime.context.local_disk / f"detector-{os.getuid()}-{runtime.context.job}" / store.folder.name
-    )
+    local = runtime.context.local_disk / f"detector-{os.getuid()}-{runtime.context.job}" / store.folder.name
     failed = False
     if runtime.context.local_rank == 0:
-        runtime.callback(shutil.rmtree, local.folder.parent, ignore_errors=True)
+        runtime.callback(shutil.rmtree, local.parent, ignore_errors=True)
         try:
             for shard in _shards_in_use(store, splits):
                 if not runtime.context.should_stop():
-                    with replacing(local.folder / shard.name) as copy:
+                    with replacing(local / shard.name) as copy:
                         shutil.copyfile(shard, copy)
         except OSError:
             failed = True
@@ -214,6 +248,5 @@ def _staged(store: FeatureStore, splits: list[DetectionDataset], runtime: Runtim
             f"Features: could not copy them to {runtime.context.local_disk} on every node; reading the shared store"
         )
         return store
-    runtime.say(f"Features: copied to {local.folder}")
-    local.scan()
-    return local
+    runtime.say(f"Features: copied to {local}")
+    return store.copied_to(local)

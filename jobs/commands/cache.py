@@ -11,7 +11,7 @@ import tyro
 
 from detector.config.settings import Settings, cache_folder
 from detector.features.cache import entries, remove
-from detector.utils.files import write_json
+from detector.utils.files import as_text, write_json
 from detector.utils.progress import byte_size
 from jobs.flags import parse
 from jobs.output import print_json, table
@@ -86,7 +86,7 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     if flags.action == "prune":
         print(f"Freed {byte_size(freed)}.")
-    print(f"{cache} holds {byte_size(sum(row['bytes'] for row in rows))} of features.")
+    print(f"{as_text(str(cache))} holds {byte_size(sum(row['bytes'] for row in rows))} of features.")
     if rows:
         texts = [row | {"folder": Path(row["folder"]).name, "bytes": byte_size(row["bytes"])} for row in rows]
         print(table([[*rows[0]], *(list(row.values()) for row in texts)]))
