@@ -24,7 +24,7 @@ from detector.runtime.runtime import Runtime
 from detector.tasks.base import PrepareContext
 from detector.tasks.model import Model
 from detector.utils.errors import UserError
-from detector.utils.files import describe, replacing
+from detector.utils.files import as_text, describe, replacing
 from detector.utils.progress import byte_size
 
 Shard = tuple[int, np.ndarray]  # which split, and which of its entries
@@ -97,7 +97,7 @@ def checked_digests(paths: list[str], runtime: Runtime) -> list[str]:
     runtime.publish(phase="checking images")
     digests, problems = runtime.comm.from_main(check)
     for problem in problems:
-        runtime.note(f"{problem.file}: {problem.message}")
+        runtime.note(f"{as_text(problem.file)}: {problem.message}")
     runtime.stop_if_asked()
     return digests
 
@@ -113,7 +113,7 @@ def _filled_store(splits: Sequence[DetectionDataset], frozen: FrozenBackbone, ru
         shards = runtime.comm.from_main(partial(_missing_shards, splits, store, frozen.batch_size))
         if not shards:
             if not round_number:
-                runtime.say(f"Features: all are in the store at {store.folder}")
+                runtime.say(f"Features: all are in the store at {as_text(str(store.folder))}")
             break
         if round_number == _ROUNDS:
             raise UserError(runtime.comm.from_main(partial(_why_still_missing, shards, splits, store)))
@@ -170,7 +170,7 @@ def _prepare_to_fill(
             f"has {byte_size(free)} free. Name a larger disk with --cache, make room with "
             "`detector cache prune`, lower --image-size, or stream with --cache none."
         )
-    runtime.say(f"Features: storing {views} views, {byte_size(size)}, at {store.folder}")
+    runtime.say(f"Features: storing {views} views, {byte_size(size)}, at {as_text(str(store.folder))}")
 
 
 def _why_still_missing(shards: list[Shard], splits: Sequence[DetectionDataset], store: FeatureStore) -> str:
