@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detector.config.settings import Compute, Settings, cache_folder, updated
+from detector.config.settings import Compute, Settings, cache_folder, part, updated
 from detector.config.source import Source
-from detector.data.records import Records
-from detector.inference.subject import run_records
+from detector.inference.subject import Subject, subject_of
 from detector.runs.defaults import laid_over_defaults, read_recipe
 from detector.runs.folder import RunFolder, model_file, with_out
 from detector.runtime.launch import RankContext, launch
@@ -20,6 +20,11 @@ from detector.utils.progress import say
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Sequence[PathLike]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scoring(Compute, Source):
+    """The settings that `evaluate` takes."""
 
 
 def _names(data: Data) -> list[str]:
@@ -43,18 +48,21 @@ def train(data: Data = (), out: PathLike | None = None, recipe: PathLike | None 
     return Path(str(plan.settings.out))
 
 
-def evaluate(run: PathLike, data: Data = (), split: str | None = None, **compute: Any) -> dict[str, Any]:
-    """What `detector evaluate --json` prints. `compute` takes `device`, `procs`, `cache` and the like."""
-    path, folder = model_file(os.fspath(run)), RunFolder(os.fspath(run))
-    settings = folder.with_its_cache(updated(Compute(), compute, "evaluate()"))
-    name, records = run_records(folder, Source(data=tuple(_names(data))), split, cache_folder(settings.cache))
+def evaluate(
+    run: PathLike, data: Data = (), split: str | None = None, keep_copies: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """What `detector evaluate --json` prints. `settings` are its other flags: `device`, `cache`, `skip_broken`..."""
+    model = model_file(os.fspath(run)).absolute()
+    given = updated(_Scoring(data=tuple(_names(data))), settings, "evaluate()")
+    compute = RunFolder(os.fspath(run)).with_its_cache(part(Compute, given))
+    subject = subject_of(model, part(Source, given), split, cache_folder(compute.cache)).to_score(keep_copies)
     try:
-        return launch(partial(score_rank, path, name, records, settings), settings.procs)
+        return launch(partial(score_rank, model, subject, compute), compute.procs)
     except Stopped:
         raise KeyboardInterrupt from None
 
 
-def score_rank(model: Path, split: str, records: Records, settings: Compute, context: RankContext) -> dict[str, Any]:
-    from detector.inference.evaluate import evaluate_saved
+def score_rank(model: Path, subject: Subject, settings: Compute, context: RankContext) -> dict[str, Any]:
+    from detector.inference.evaluate import evaluate_subject
 
-    return {"split": split, **evaluate_saved(model, records, settings, context)[1]}
+    return evaluate_subject(model, subject, settings, context)[1]

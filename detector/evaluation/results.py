@@ -1,80 +1,26 @@
-"""Detections in other tools' files."""
+"""Scoring detections that come in a file: COCO results, the output of `predict`, or the devkit's files."""
 
+import dataclasses
+import json
 import math
-import re
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from detector.data.formats.layout import image_stem, loose
-from detector.data.formats.voc import from_devkit
+from detector.data.dataset import Dataset
+from detector.data.formats.layout import image_stem
 from detector.data.records import Records, merged_classes, positions
+from detector.evaluation.category_ids import Numbering, class_names
 from detector.evaluation.detections import Detections
-from detector.utils.errors import UserError
+from detector.evaluation.devkit import read_devkit
+from detector.evaluation.image_index import ImageIndex
+from detector.evaluation.metrics import detection_metrics
 from detector.utils.files import MAX_LARGE_FILE_BYTES, parse_file
 from detector.utils.garbage import no_garbage_collection
-
-
-@no_garbage_collection()
-def read_devkit(path: Path, records: Records, split: str) -> tuple[Detections, Records]:
-    """One `comp4_det_test_CLASS.txt` or a folder of them.
-
-    The records come back with any class that only the files name.
-    """
-    files = (
-        sorted(file for file in path.iterdir() if file.suffix.lower() == ".txt" and file.name[0] != ".")
-        if path.is_dir()
-        else [path]
-    )
-    named = [file for file in files if re.match(r"comp\d", file.name.lower())] or files
-    if not named:
-        raise UserError(f"--detections: {path} holds no files like comp4_det_test_CLASS.txt.")
-    image_of = {loose(name): index for index, name in enumerate(records.ids.tolist())}
-    classes, parts, seen = list(records.classes), [], dict[int, Path]()
-    for file in named:
-        label = _label_of(file, classes)
-        if seen.setdefault(label, file) != file:
-            raise UserError(f"{seen[label]} and {file} both hold detections of {classes[label]!r}. Keep one.")
-        rows = np.array(parse_file(file, lambda text: _rows(text, image_of, split), MAX_LARGE_FILE_BYTES)).reshape(
-            -1, 6
-        )
-        parts.append(Detections(rows[:, 0].astype(np.int64), rows[:, 2:], rows[:, 1], np.full(len(rows), label)))
-    return Detections.joined(parts), records.with_classes(classes)
-
-
-def _label_of(file: Path, classes: list[str]) -> int:
-    """The class that the file's name ends with. A devkit-style name of another class adds that to `classes`."""
-    stated = re.fullmatch(r"comp\d.*?_det_[^_]+_(.+)", file.stem, re.IGNORECASE)
-    words = file.stem.split("_")
-    for ending in [stated[1]] if stated else ["_".join(words[start:]) for start in range(len(words))]:
-        if (label := positions([ending], classes)[0]) >= 0:
-            return int(label)
-    if not stated:
-        raise UserError(f"{file}: its name does not end with a class. The data's classes are: {', '.join(classes)}.")
-    classes.append(stated[1])
-    return len(classes) - 1
-
-
-def _rows(text: str, image_of: dict[str, int], split: str) -> list[tuple[float, ...]]:
-    rows: list[tuple[float, ...]] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        if not line.strip():
-            continue
-        name, *fields = line.strip().rsplit(maxsplit=5)
-        try:
-            score, *corners = values = [float(field) for field in fields]
-            box = from_devkit(*corners)
-        except (ValueError, TypeError):
-            values = [math.nan]
-        if not math.isfinite(sum(values)):
-            raise ValueError(f"line {number} is not `IMAGE SCORE XMIN YMIN XMAX YMAX`: {line[:80]!r}")
-        image = image_of[name] if name in image_of else image_of.get(loose(image_stem(name)))
-        if image is None:
-            raise ValueError(f"line {number}: image {name!r} is not in the {split} split; check --split and --data")
-        rows.append((image, score, *box))
-    return rows
 
 
 class _Result(msgspec.Struct, gc=False):
@@ -91,40 +37,85 @@ class _Result(msgspec.Struct, gc=False):
     box: tuple[float, float, float, float] | None = None
 
 
-def read_results(path: Path, records: Records, split: str, class_ids: dict[str, int]) -> tuple[Detections, Records]:
-    """A JSON list. Images go by file name where a row has one, else by id; classes by name, else by id."""
-    by_name = {loose(name): index for index, name in enumerate(records.ids.tolist())}
-    by_number = {
-        number or name.lstrip("0") or "0": index
-        for index, (number, name) in enumerate(zip(records.numbers.tolist(), records.ids.tolist(), strict=True))
-    }
-    name_of = {number: name for name, number in class_ids.items()} or dict(enumerate(records.classes, 1))
-
-    def parse(text: str) -> list[tuple[Any, ...]]:
-        rows = []
-        for number, row in enumerate(msgspec.json.decode(text, type=list[_Result], strict=False), 1):
-            named, name = row.image or row.file_name, row.label or row.category or name_of.get(row.category_id)  # type: ignore[arg-type]
-            image = None if named else by_number.get(str(row.image_id))
-            image = by_name.get(loose(image_stem(named or str(row.image_id)))) if image is None else image
-            if image is None:
-                raise ValueError(
-                    f"row {number}: image {named or row.image_id!r} is not in the {split} split; "
-                    "check --split and --data"
-                )
-            if name is None:
-                raise ValueError(f"row {number}: the data has no category with id {row.category_id}")
-            box = row.box or (row.bbox and (*row.bbox[:2], row.bbox[0] + row.bbox[2], row.bbox[1] + row.bbox[3]))
-            if not box or not math.isfinite(row.score + sum(box)):
-                raise ValueError(f"row {number} needs a `bbox` and a `score` that are numbers")
-            rows.append((name, image, row.score, *box))
-        return rows
-
-    rows = parse_file(path, parse, MAX_LARGE_FILE_BYTES)
-    names = list(dict.fromkeys(row[0] for row in rows))
+@no_garbage_collection()
+def score_file(path: Path, dataset: Dataset, split: str, numbering: Numbering = "auto") -> dict[str, Any]:
+    """The metrics of the file's detections, with `left_out_classes` and `notes`."""
+    records = dataset.split(split, "--split")
+    images = ImageIndex(records, split, (path for each in dataset.splits.values() for path in each.paths.tolist()))
+    notes: list[str] = []
+    if path.suffix.lower() == ".json":
+        declared = dataset.category_ids.get(split, {})
+        found, names, notes = parse_file(
+            path, lambda text: _parse_results(text, records, images, declared, numbering), MAX_LARGE_FILE_BYTES
+        )
+    else:
+        found, names = read_devkit(path, images, records.classes)
     classes = merged_classes(records.classes, names)
-    label_of, table = (
-        dict(zip(names, positions(names, classes), strict=True)),
-        np.array([row[1:] for row in rows]).reshape(-1, 6),
+    if unknown := list(classes[len(records.classes) :]):
+        notes.append(f"Left out of the means, as the data has no such classes: {', '.join(unknown)}")
+    found = dataclasses.replace(found, label=positions(names, classes)[found.label])
+    return {**detection_metrics(found, records.with_classes(classes)), "left_out_classes": unknown, "notes": notes}
+
+
+def _parse_results(
+    text: str, records: Records, images: ImageIndex, declared: dict[str, int], numbering: Numbering
+) -> tuple[Detections, list[str], list[str]]:
+    """The detections, the class name of each label, and notes. Classes go by name where a row has one, else by id."""
+    # msgspec's own parser rejects the escapes of file names that are not UTF-8.
+    rows = msgspec.convert(json.loads(text), list[_Result], strict=False)
+    image_of, table = _image_finder(rows, records, images), []
+    for number, row in enumerate(rows, 1):
+        try:
+            table.append((image_of(row), row.score, *_box_of(row)))
+        except ValueError as error:
+            raise ValueError(f"row {number}: {error}") from None
+    columns = np.array(table).reshape(-1, 6)
+    ids = np.array([row.category_id or 0 for row in rows], np.int64)
+    found = Detections(columns[:, 0].astype(np.int64), columns[:, 2:], columns[:, 1], ids)
+    is_nameless = np.array([not (row.label or row.category) for row in rows], bool)
+    name_of, notes = class_names(found[is_nameless], records, declared, numbering)
+    label_of: dict[str, int] = {}
+    labels = [
+        label_of.setdefault(row.label or row.category or name_of[row.category_id or 0], len(label_of)) for row in rows
+    ]
+    return dataclasses.replace(found, label=np.array(labels, np.int64)), list(label_of), notes
+
+
+def _box_of(row: _Result) -> tuple[float, ...]:
+    box = row.box or (row.bbox and (*row.bbox[:2], row.bbox[0] + row.bbox[2], row.bbox[1] + row.bbox[3]))
+    if not box or not math.isfinite(row.score + sum(box)):
+        raise ValueError("it needs a `bbox` and a `score` that are numbers")
+    if not (row.label or row.category) and not (row.category_id is not None and abs(row.category_id) < 2**63):
+        raise ValueError("it needs a `category_id`, or a class name as `label`")
+    return box
+
+
+def _image_finder(rows: list[_Result], records: Records, images: ImageIndex) -> Callable[[_Result], int]:
+    """Whether `image_id` is the data's id or comes from the file's name is settled once, for all rows."""
+    by_id, by_digits = defaultdict(list), defaultdict(list)
+    for image, (number, name) in enumerate(zip(records.numbers.tolist(), records.ids.tolist(), strict=True)):
+        by_id[number].append(image)
+        by_digits[name.lstrip("0")].append(image)
+    keys = {(row.image or row.file_name, row.image_id) for row in rows}
+    named = [(name, str(number)) for name, number in keys if name]
+    are_ids = (
+        all(str(number) in by_id for _, number in keys)
+        and all(set(by_id[number]).intersection(images.candidates(name)) for name, number in named)
+        # Ultralytics repeats a file's name as its id, which then tells no namesakes apart.
+        and not (named and all(image_stem(name).lstrip("0") == number.lstrip("0") for name, number in named))
     )
-    labels = np.array([label_of[row[0]] for row in rows], np.int64)
-    return Detections(table[:, 0].astype(np.int64), table[:, 2:], table[:, 1], labels), records.with_classes(classes)
+
+    def image_of(row: _Result) -> int:
+        name, number = row.image or row.file_name, row.image_id
+        if are_ids and (len(by_id[str(number)]) == 1 or not name):
+            return images.only(by_id[str(number)], number)
+        if name or (isinstance(number, str) and not number.isdecimal()):
+            return images.find(name or str(number))
+        same_digits = by_digits.get(str(number).lstrip("0"), [])
+        return images.only([at for at in same_digits if records.ids[at] == number] or same_digits, number)
+
+    # Blame an id that is wrong however it is read, not a sound one in an earlier row.
+    numbers = [number for name, number in keys if not name and isinstance(number, int)]
+    if strays := [each for each in numbers if str(each) not in by_id and str(each).lstrip("0") not in by_digits]:
+        raise images.absent(min(strays))
+    return image_of

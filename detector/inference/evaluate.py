@@ -1,5 +1,6 @@
 """Scoring a saved model on a split."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from detector.evaluation.detections import Detections
 from detector.features.fill import make_datasets
 from detector.features.frozen import FrozenBackbone
 from detector.inference.scoring import metrics_of, run_over
+from detector.inference.subject import Subject
+from detector.utils.files import as_text
 from detector.runtime.launch import RankContext
 from detector.runtime.runtime import Runtime
 from detector.tasks.model import Model
@@ -37,8 +40,6 @@ def evaluate_saved(
             raise UserError(
                 f"--data: the model knows none of its classes. The model's are: {', '.join(model.classes)}."
             )
-        if unknown:
-            runtime.say(f"Left out, as the model does not know them: {', '.join(unknown)}")
         frozen, min_score = (
             FrozenBackbone(model, runtime.hardware.backbone_dtype, runtime.device),
             model.config.min_score,
@@ -48,4 +49,29 @@ def evaluate_saved(
         if scored is None:
             raise Stopped
         metrics = runtime.comm.from_main(lambda: metrics_of(scored, samples, model, min_score))
-        return Evaluation(model, samples.records, scored.detections, min_score), {"images": len(samples), **metrics}
+        notes = [f"Left out, as the model does not know them: {', '.join(unknown)}"] if unknown else []
+        if unused := len(records) - len(samples):
+            notes.append(f"The {model.config.settings.task} task cannot use {unused} of the {len(records)} images.")
+        metrics = {"images": len(samples), **metrics, "left_out_classes": unknown, "notes": notes + runtime.notes}
+        return Evaluation(model, samples.records, scored.detections, min_score), metrics
+
+
+def evaluate_subject(
+    path: Path, subject: Subject, settings: Compute, context: RankContext
+) -> tuple[Evaluation, dict[str, Any]]:
+    """As `evaluate_saved`, with all that there is to say about the images, the data and the model's own data."""
+    evaluation, metrics = evaluate_saved(path, subject.records, settings, context)
+    notes = with_training_notes([*subject.notes, *metrics.pop("notes"), *subject.data_notes], evaluation.model)
+    return evaluation, {
+        "split": subject.split,
+        **metrics,
+        "left_out_images": list(subject.left_out_images),
+        "notes": notes,
+    }
+
+
+def with_training_notes(notes: Sequence[str], model: Model) -> list[str]:
+    """Each note once, followed by those on the model's training data."""
+    said = dict.fromkeys(map(as_text, notes))
+    inherited = [f"In training: {note}" for note in map(as_text, model.config.notes) if note not in said]
+    return list(said | dict.fromkeys(inherited))

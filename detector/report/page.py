@@ -5,6 +5,7 @@ import dataclasses
 import io
 import platform
 import re
+import zlib
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -14,13 +15,14 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from detector.inference.evaluate import with_training_notes
 from detector.report import plots, wording
 from detector.report.confusion import draw_confusion
 from detector.report.drawing import captioned, png_bytes
 from detector.report.review import Picture, Review
 from detector.runs.folder import RunFolder
-from detector.utils.files import write_file
-from detector.utils.progress import duration
+from detector.utils.files import as_text
+from detector.utils.progress import duration, say
 from detector.utils.version import __version__
 
 _SAMPLES, _MISTAKES = 12, 6
@@ -37,15 +39,21 @@ def write_report(
     chosen = review.named(images) or review.samples(_SAMPLES)
     history, classes, primary_metric = run.read_history(), review.records.classes, review.model.task.primary_metric
 
+    outputs = run.outputs()
+
+    def save(path: Path, content: bytes | str) -> None:
+        if outputs.may_write(name := path.relative_to(run.path).as_posix()):
+            outputs.write(name, content)
+        else:
+            say(f"Left {path} as it is: it was changed, or is not from detector. Move it away to get a new one.")
+
     def chart(name: str, image: Image.Image) -> str:
-        write_file(run.pictures / f"{name}.png", content := png_bytes(image))
+        save(run.pictures / f"{name}.png", content := png_bytes(image))
         return "data:image/png;base64," + base64.b64encode(content).decode()
 
     def photo(picture: Picture) -> dict[str, str]:
-        name = re.sub(r"[^\w.-]+", "_", f"{split}-{picture.name}")[:100]
-        write_file(
-            run.pictures / f"{name}.png", png_bytes(captioned(picture.image, f"{picture.name}: {picture.caption}"))
-        )
+        with_caption = captioned(picture.image, f"{picture.name}: {picture.caption}")
+        save(run.pictures / f"{_file_name(f'{split}-{picture.name}')}.png", png_bytes(with_caption))
         picture.image.save(content := io.BytesIO(), "JPEG", quality=88, subsampling=0)
         return {
             "name": picture.name,
@@ -59,6 +67,8 @@ def write_report(
         split=titles.get(split, split),
         images=len(review.records),
         settings=dataclasses.asdict(review.model.config.settings) | {"data": " ".join(run.settings().data)},
+        notes=with_training_notes(metrics.get("notes", ()), review.model),
+        left_out_images=metrics.get("left_out_images", ()),
         has_boxes=review.model.task.has_boxes,
         min_score=review.min_score,
         cards=[
@@ -89,7 +99,13 @@ def write_report(
             **{package: version(package) for package in ("torch", "torchvision", "timm")},
         },
     )
-    write_file(run.report, page)
+    save(run.report, as_text(page))
+
+
+def _file_name(name: str) -> str:
+    """Names that differ stay apart, though they are shortened or lose their slashes."""
+    safe = re.sub(r"[^\w.-]+", "_", name).encode()[:100].decode(errors="ignore")
+    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
 
 
 def _template() -> jinja2.Template:

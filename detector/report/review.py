@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from detector.data.formats.layout import image_stem, loose
 from detector.data.images import read_image
 from detector.data.records import Records, areas
 from detector.evaluation.detections import Detections
+from detector.evaluation.image_index import ImageIndex, distinct_names
+from detector.utils.files import as_text
 from detector.evaluation.matching import match_in_turn, match_voc
 from detector.evaluation.metrics import CURVE_RECALLS, TOP, image_aps, precision_at_recalls
 from detector.report.drawing import CORRECT, IGNORED, MISSED, WRONG, Mark, draw_marks, label_text
@@ -52,13 +55,20 @@ class Review:
         return {name: precision_at_recalls(*ranking, CURVE_RECALLS) for name, ranking in self.rankings().items()}
 
     def named(self, names: Sequence[str]) -> list[int]:
-        """The images with these file names."""
-        index = {loose(image_stem(path)): at for at, path in enumerate(self.records.paths.tolist())}
-        if missing := [name for name in names if loose(image_stem(name)) not in index]:
+        """The images with these file names, or whose paths end so."""
+        index, paths = ImageIndex(self.records, "scored"), self.records.paths.tolist()
+        if missing := [name for name in names if not index.candidates(name)]:
             raise UserError(
-                f"--images: this split has no {', '.join(missing)}. Its images have names like {next(iter(index))}."
+                f"--images: this split has no {', '.join(missing)}. Its images have names like {image_stem(paths[0])}."
             )
-        return [index[loose(image_stem(name))] for name in names]
+        try:
+            return [index.find(name) for name in names]
+        except ValueError as error:
+            raise UserError(f"--images: {error}.") from None
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return distinct_names(self.records.paths.tolist())
 
     def samples(self, count: int) -> list[int]:
         """Evenly spread images, of which at most a quarter hold no object."""
@@ -101,6 +111,8 @@ class Review:
         objects = int((~truth.ignored).sum())
         ap = image_aps(np.pad(all_matches.correct[~all_matches.ignored], (0, TOP))[None, :TOP], np.array([objects]))[0]
         (width, height), path = records.sizes[0].tolist(), str(records.paths[0])
-        image = draw_marks(read_image(path, max(width, height) / _SIDE), (width, height), marks, _SIDE)
+        pixels = read_image(path, max(width, height) / _SIDE, resize_policy.pixel_range)
+        image = draw_marks(pixels, (width, height), marks, _SIDE)
         counts = f"{matches.correct.sum()} correct, {matches.wrong.sum()} wrong, {len(missed)} missed"
-        return Picture(image_stem(path), image, f"AP@10 {ap:.2f}; {counts}" if objects else f"no true object; {counts}")
+        caption = f"AP@10 {ap:.2f}; {counts}" if objects else f"no true object; {counts}"
+        return Picture(as_text(self._names[path]), image, caption)

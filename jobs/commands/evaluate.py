@@ -18,12 +18,13 @@ from detector.data.formats.layout import split_name
 from detector.data.records import Records
 from detector.evaluation.checker import check_one_image
 from detector.evaluation.metrics import detection_metrics
-from detector.evaluation.results import read_devkit, read_results
-from detector.inference.subject import default_split, run_records
+from detector.evaluation.results import score_file
+from detector.evaluation.category_ids import Numbering
+from detector.inference.subject import Subject, data_notes, default_split, subject_of
 from detector.runs.folder import RunFolder, model_file
 from detector.runtime.launch import RankContext, launch
 from detector.utils.errors import UserError
-from detector.utils.files import beginning
+from detector.utils.files import as_text, beginning
 from detector.utils.progress import say
 from jobs.cluster.job import ClusterFlags, on_cluster
 from jobs.cluster.one_off import prepare_one_off, send
@@ -41,6 +42,10 @@ class EvaluateFlags(ClusterFlags, Compute, Source):
     """Instead of a model: VOC devkit files, COCO results, or the course checker's file. No images are needed."""
     split: str | None = None
     """By default `test`, or `val` where there is none."""
+    keep_copies: bool = False
+    """Score images that are copies of the model's training images too."""
+    category_ids: Numbering = "auto"
+    """What the ids in --detections are: those that the split declares, or its classes in order from 0 or from 1."""
     json: bool = False
     """Print JSON."""
 
@@ -58,17 +63,18 @@ def main(arguments: Sequence[str]) -> int:
     compute = run.with_its_cache(part(Compute, flags))
     submission = prepare_one_off("evaluate", flags.run, flags, flags.procs) if flags.wants_slurm else None
     compute = on_cluster(compute, submission) if submission else compute
-    split, records = run_records(run, part(Source, flags), flags.split, cache_folder(compute.cache))
-    say(f"Scoring the {split} split: {len(records)} images")
-    work = partial(_rank, model, split, records, compute, flags.json)
+    subject = subject_of(model, part(Source, flags), flags.split, cache_folder(compute.cache))
+    subject = subject.to_score(flags.keep_copies)
+    say(f"Scoring the {subject.split} split: {len(subject.records)} images")
+    work = partial(_rank, model, subject, compute, flags.json)
     if submission:
         return send(submission, work, flags)
     launch(work, flags.procs)
     return 0
 
 
-def _rank(model: Path, split: str, records: Records, compute: Compute, as_json: bool, context: RankContext) -> None:
-    metrics = score_rank(model, split, records, compute, context)
+def _rank(model: Path, subject: Subject, compute: Compute, as_json: bool, context: RankContext) -> None:
+    metrics = score_rank(model, subject, compute, context)
     if context.rank == 0:
         _show(metrics, as_json)
 
@@ -77,18 +83,16 @@ def _score_file(flags: EvaluateFlags) -> dict[str, Any]:
     path = Path(str(flags.detections))
     if not path.exists():
         raise UserError(f"--detections: {path} does not exist.")
-    is_json = path.suffix.lower() == ".json"
-    if is_json and re.search(b"region_predictions|gt_detections", beginning(path)):
+    if path.suffix.lower() == ".json" and re.search(b"region_predictions|gt_detections", beginning(path)):
         return check_one_image(path)
-    dataset = open_dataset(flags, cache_folder(flags.cache), with_images=False)
-    refuse(dataset.problems)
+    cache = cache_folder(flags.cache)
+    dataset = open_dataset(part(Source, flags), cache, with_images=False).usable(cache, check_images=False)
     split = split_name(flags.split or default_split(dataset))
-    records = dataset.split(split, "--split")
-    detections, records = (
-        read_results(path, records, split, dataset.class_ids) if is_json else read_devkit(path, records, split)
-    )
-    say(f"Scoring {len(detections)} detections on the {split} split: {len(records)} images")
-    return {"split": split, "images": len(records), **detection_metrics(detections, records)}
+    images = len(dataset.split(split, "--split"))
+    say(f"Scoring the {split} split: {images} images")
+    metrics = score_file(path, dataset, split, flags.category_ids)
+    notes = [as_text(note) for note in metrics.pop("notes") + data_notes(dataset)]
+    return {"split": split, "images": images, **metrics, "left_out_images": [], "notes": notes}
 
 
 def _show(metrics: dict[str, Any], as_json: bool) -> None:

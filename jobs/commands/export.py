@@ -7,7 +7,9 @@ from pathlib import Path
 
 import tyro
 
-from detector.runs.folder import model_file
+from detector.inference.subject import run_around
+from detector.utils.outputs import OutputFolder
+from detector.runs.folder import MODEL, model_file
 from detector.utils.errors import UserError
 from jobs.flags import parse
 from jobs.output import shown
@@ -30,10 +32,14 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError('Export needs the ONNX libraries. In the project\'s folder: pip install ".[onnx]"')
     if flags.out and not flags.out.endswith(".onnx"):
         raise UserError(f"--out is {flags.out}; name a file that ends in .onnx.")
+    path = Path(flags.out) if flags.out else source.with_suffix(".onnx")
+    run = run_around(path.with_name(MODEL))
+    outputs = run.outputs() if run else OutputFolder(path.parent)
+    outputs.check([path.name])
     from detector.inference.onnx_export import export_onnx
     from detector.tasks.model import Model
 
-    path = Path(flags.out) if flags.out else source.with_suffix(".onnx")
-    export_onnx(Model.load(source), path)
+    with outputs.replacing(path.name) as partial:
+        export_onnx(Model.load(source), partial)
     print(shown(path))
     return 0

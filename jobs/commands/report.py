@@ -9,13 +9,13 @@ import tyro
 from detector.config.settings import Compute, cache_folder, part
 from detector.config.source import Source
 from detector.data.records import Records
-from detector.inference.subject import run_records
-from detector.runs.folder import RunFolder
+from detector.inference.subject import Subject, subject_of
+from detector.runs.folder import RunFolder, model_file
 from detector.runtime.launch import RankContext, launch
 from detector.utils.errors import UserError
 from detector.utils.progress import say
 from jobs.flags import parse
-from jobs.output import shown
+from jobs.output import notes_text, shown
 from jobs.tuning.state import SweepState
 
 
@@ -28,7 +28,9 @@ class ReportFlags(Compute, Source):
     split: str | None = None
     """By default `test`, or `val` where there is none."""
     images: tuple[str, ...] = ()
-    """The images to show, by file name without the extension."""
+    """The images to show, by file name or by the end of the path."""
+    keep_copies: bool = False
+    """Score images that are copies of the model's training images too."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -38,28 +40,24 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError(
             f"{flags.run} has not finished, so there is nothing to report. Meanwhile TensorBoard shows its curves."
         )
+    run.outputs().check([run.report.name], "Move it away, or delete it.")
     compute = run.with_its_cache(part(Compute, flags))
-    split, records = run_records(run, part(Source, flags), flags.split, cache_folder(compute.cache))
-    say(f"Reporting on the {split} split: {len(records)} images")
-    launch(partial(_rank, run, split, records, compute, flags.images), flags.procs)
+    subject = subject_of(model_file(run.path), part(Source, flags), flags.split, cache_folder(compute.cache))
+    subject = subject.to_score(flags.keep_copies)
+    say(f"Reporting on the {subject.split} split: {len(subject.records)} images")
+    launch(partial(_rank, run, subject, compute, flags.images), flags.procs)
     print(f"  report:    {shown(run.report)}\n  pictures:  {shown(run.pictures)}")
     return 0
 
 
-def _rank(
-    run: RunFolder, split: str, records: Records, compute: Compute, images: Sequence[str], context: RankContext
-) -> None:
-    from detector.inference.evaluate import evaluate_saved
+def _rank(run: RunFolder, subject: Subject, compute: Compute, images: Sequence[str], context: RankContext) -> None:
+    from detector.inference.evaluate import evaluate_subject
     from detector.report.page import write_report
     from detector.report.review import Review
 
-    evaluation, metrics = evaluate_saved(run.model, records, compute, context)
+    evaluation, metrics = evaluate_subject(run.model, subject, compute, context)
     if context.rank == 0:
-        write_report(
-            run,
-            Review(*evaluation),
-            split,
-            metrics,
-            images,
-            SweepState.read(run).overview() if run.sweep.exists() else None,
-        )
+        sweep = SweepState.read(run).overview() if run.sweep.exists() else None
+        write_report(run, Review(*evaluation), subject.split, metrics, images, sweep)
+        if metrics["notes"]:
+            say(notes_text(metrics["notes"], "the report"))
