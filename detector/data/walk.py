@@ -25,7 +25,7 @@ def walk_files(root: Path, passed_over: Callable[[str, str], None] = lambda path
     def is_output(path: str, records: dict[str, OutputFolder]) -> bool:
         for folder, outputs in records.items():
             role = outputs.role_of(path[len(folder) :].lstrip(os.sep).replace(os.sep, "/"))
-            if role == "result" or (role == "dataset" and folder != top):
+            if role == "result" or (role in ("dataset", "predictions") and folder != top):
                 return True
         return False
 

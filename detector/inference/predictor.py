@@ -1,7 +1,7 @@
 """A trained model, ready for new images."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -14,10 +14,11 @@ from PIL import Image
 from torch import Tensor
 
 from detector.config.settings import Compute
-from detector.data.images import UNREADABLE, is_image, read_header, read_image, upright_rgb, why_unreadable
+from detector.data.images import UNREADABLE, PixelRange, array_rgb, is_image, read_header, read_image, upright_rgb, why_unreadable
 from detector.data.loading.dataset import collate, input_views
 from detector.data.loading.sampler import microbatches
-from detector.data.records import Boxes
+from detector.data.records import Boxes, Records
+from detector.data.proposals import ProposalFile
 from detector.data.transforms.pixels import cut_views
 from detector.data.transforms.views import View
 from detector.data.walk import walk_files
@@ -93,12 +94,16 @@ class Detector:
         images: ImageLike | Iterable[ImageLike],
         min_score: float | None = None,
         on_error: Callable[[UserError], None] | None = None,
+        regions: Mapping[str, np.ndarray] | None = None,
     ) -> Iterator[Prediction]:
-        """As `predict`, in bounded memory. With `on_error`, an unreadable image is passed to it and skipped."""
+        """As `predict`, in bounded memory. With `on_error`, an unreadable image is passed to it and skipped.
+
+        `regions` has (R, 4) proposals by path, for a model that was trained on given ones.
+        """
         # An image's crops take as much memory as hundreds of images.
         pending, window = each_image(images), 8 if self.model.resize_policy.fit == "regions" else _IMAGES_AT_ONCE
         with ThreadPoolExecutor(min(self.hardware.cpus, 8)) as pool:
-            ahead = [pool.submit(self._read, image) for image in islice(pending, window)]
+            ahead = [pool.submit(self._read, image, regions or {}) for image in islice(pending, window)]
             while ahead:
                 inputs = []
                 for future in ahead:
@@ -108,10 +113,10 @@ class Detector:
                         if on_error is None:
                             raise
                         on_error(error)
-                ahead = [pool.submit(self._read, image) for image in islice(pending, window)]
+                ahead = [pool.submit(self._read, image, regions or {}) for image in islice(pending, window)]
                 yield from self._run(inputs, self.min_score if min_score is None else min_score)
 
-    def _read(self, image: ImageLike) -> _Input:
+    def _read(self, image: ImageLike, given: Mapping[str, np.ndarray]) -> _Input:
         path, resize_policy = (
             os.fspath(image) if isinstance(image, str | os.PathLike) else None,
             self.model.resize_policy,
@@ -119,13 +124,14 @@ class Detector:
         try:
             if path:
                 size = read_header(path)[:2]
-                pixels = read_image(path, 1 / resize_policy.view(*size).scale.max())
+                pixels = read_image(path, 1 / resize_policy.view(*size).scale.max(), resize_policy.pixel_range)
             else:
-                pixels = _as_pixels(image)
+                pixels = _as_pixels(image, resize_policy.pixel_range)
                 size = (pixels.shape[1], pixels.shape[0])
         except UNREADABLE as error:
             raise UserError(f"{path or 'An image'}: {why_unreadable(error)}") from None
-        view, found = resize_policy.view(*size), self.model.task.regions_of(pixels, size)
+        view = resize_policy.view(*size)
+        found = given[path] if path and path in given else self.model.task.regions_of(pixels, size)
         regions = Boxes.of(np.zeros(len(found)), found)
         return _Input(path, size, view, regions, cut_views(pixels, size, input_views(resize_policy, view, regions)))
 
@@ -160,6 +166,16 @@ class Detector:
         return predictions
 
 
+def given_regions(records: Records, proposals: str) -> dict[str, np.ndarray]:
+    """The regions that these images are scored with, where they come with the data or from a file."""
+    paths = records.paths.tolist()
+    if proposals == "given" and len(records.regions):
+        return {path: records.regions.of_image(index).xyxy for index, path in enumerate(paths)}
+    if proposals in ("learned", "given", "selective-search"):
+        return {}
+    return dict(zip(paths, map(ProposalFile(proposals).of, paths), strict=True))
+
+
 def each_image(images: ImageLike | Iterable[ImageLike]) -> Iterator[ImageLike]:
     """Folders opened, and stacks taken apart."""
     if isinstance(images, str | os.PathLike) and os.path.isdir(images):
@@ -175,9 +191,9 @@ def each_image(images: ImageLike | Iterable[ImageLike]) -> Iterator[ImageLike]:
         raise UserError(f"An image is a path, a PIL image, an array or a tensor, not {type(images).__name__}.")
 
 
-def _as_pixels(image: ImageLike) -> np.ndarray:
+def _as_pixels(image: ImageLike, pixel_range: PixelRange | None) -> np.ndarray:
     if isinstance(image, Image.Image):
-        return upright_rgb(image)
+        return upright_rgb(image, pixel_range)
     array = image.detach().cpu().numpy() if isinstance(image, Tensor) else np.asarray(image)
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and (isinstance(image, Tensor) or array.shape[2] > 4):
         array = array.transpose(1, 2, 0)
@@ -193,4 +209,4 @@ def _as_pixels(image: ImageLike) -> np.ndarray:
         raise ValueError(
             f"it is {array.dtype} of shape {array.shape}; give RGB or grey pixels, uint8 or floats from 0 to 1"
         )
-    return upright_rgb(Image.fromarray(array))
+    return array_rgb(array, pixel_range)

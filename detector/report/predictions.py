@@ -1,20 +1,27 @@
 """Predictions as files, written as they come."""
 
+import dataclasses
 import json
 import os
-import re
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self, TextIO
 
-from detector.data.images import read_image
-from detector.inference.predictor import Prediction
+from detector.data.images import PixelRange, read_image
+from detector.evaluation.devkit import devkit_file_names
+from detector.inference.predictor import Found, Prediction
+from detector.data.formats.layout import stem
 from detector.report.drawing import Mark, class_colour, draw_marks, label_text
-from detector.tasks.model import Model
-from detector.utils.errors import UserError
-from detector.utils.files import OUTPUT_MARKER, make_output_folder, replacing, write_file
+from detector.report.prediction_plan import CLASS_LIST, JSON_FILES, PredictionPlan
+from detector.utils.files import as_text
+from detector.utils.outputs import OutputFolder
+from detector.utils.progress import say
+
+SCORING_FORMATS = ("coco", "voc")  # AP needs the whole ranking, low scores included
+
+
+def above(prediction: Prediction, min_score: float) -> Prediction:
+    return dataclasses.replace(prediction, found=[found for found in prediction.found if found.score >= min_score])
 
 
 def json_rows(prediction: Prediction) -> list[dict[str, Any]]:
@@ -44,100 +51,87 @@ class JsonList:
 
 
 class PredictionFolder(ExitStack):
-    def __init__(self, folder: Path, kind: str, draw: bool, paths: list[str], model: Model) -> None:
+    """All that is added goes into the formats for scoring. The others, and drawn copies, start at `min_score`."""
+
+    def __init__(self, plan: PredictionPlan, min_score: float, pixel_range: PixelRange | None) -> None:
         super().__init__()
-        if kind != "json" and not model.task.has_boxes:
-            raise UserError(
-                f"--format {kind} holds boxes, and a {model.config.settings.task} model gives none. Use json."
-            )
-        self.folder, self.kind, self.draw, self.classes = folder, kind, draw, model.classes
-        self.names = _distinct_names(paths)
-        self.class_ids = model.config.class_ids or {
-            name: label + (kind == "coco") for label, name in enumerate(model.classes)
-        }
-        self._claim()
-        self._lists: dict[str, TextIO] = {}
-        if kind in ("json", "coco"):
-            self._rows = self.enter_context(
-                JsonList(self._open("predictions.json" if kind == "json" else "coco_results.json"))
-            )
-        elif kind == "voc":
-            self._lists = {
-                name: self._open(f"comp4_det_test_{re.sub(r'[/:]', '_', name)}.txt") for name in self.classes
-            }
+        self.plan, self.min_score, self.pixel_range = plan, min_score, pixel_range
+        self._outputs = OutputFolder(plan.folder, plan.role)
+        self._earlier_roles = self._outputs.roles()
+        self._stale = {*plan.earlier_results(self._outputs), *plan.earlier_pictures(self._outputs)}
+        self._label_of = {name: label for label, name in enumerate(plan.classes)}
+        self.push(self._remove_stale)
+        if plan.format in JSON_FILES:
+            self._rows = self.enter_context(JsonList(self._open(JSON_FILES[plan.format])))
+        elif plan.format == "voc":
+            self._lists = {label: self._open(name) for label, name in devkit_file_names(plan.classes).items()}
         else:
-            names = {number: name for name, number in self.class_ids.items()}
-            write_file(
-                folder / "classes.txt", "".join(f"{names.get(number, number)}\n" for number in range(max(names) + 1))
-            )
-
-    def _claim(self) -> None:
-        """Results replace earlier results, but never a data set's own images or labels."""
-        make_output_folder(self.folder)
-        if not (self.folder / OUTPUT_MARKER).exists():
-            for name in (
-                "images",
-                "labels",
-                "classes.txt",
-                "predictions.json",
-                "coco_results.json",
-                "comp4_det_test_*",
-            ):
-                for path in self.folder.glob(name):
-                    raise UserError(
-                        f"--out: {path} is not from `detector predict`, and could be overwritten. "
-                        "Choose another folder."
-                    )
-
-    def _open(self, name: str) -> TextIO:
-        return self.enter_context(self.enter_context(replacing(self.folder / name)).open("w", encoding="utf-8"))
+            self._write(CLASS_LIST, "".join(f"{name}\n" for name in plan.classes))
 
     def add(self, prediction: Prediction) -> None:
         assert prediction.image
-        name, (width, height) = self.names[prediction.image], prediction.size
-        boxes = [(found, *found.box) for found in prediction.found if found.box]
-        if self.kind == "json":
-            self._rows.extend(json_rows(prediction))
-        elif self.kind == "coco":
-            # COCO's own files are named by their ids. For others, `evaluate` finds the image by its file name.
-            number = re.fullmatch(r"(?:COCO_\w+_)?([0-9]+)", Path(prediction.image).stem)
-            image = {"image_id": int(number[1]) if number else name, "file_name": os.path.basename(prediction.image)}
-            self._rows.extend(
-                image
-                | {
-                    "category_id": self.class_ids[found.label],
-                    "category": found.label,
-                    "bbox": [x0, y0, x1 - x0, y1 - y0],
-                    "score": found.score,
-                }
-                for found, x0, y0, x1, y1 in boxes
-            )
-        elif self.kind == "voc":
-            for found, x0, y0, x1, y1 in boxes:
+        path, plan, sure = prediction.image, self.plan, above(prediction, self.min_score)
+        if plan.format == "json":
+            self._rows.extend(json_rows(sure))
+        elif plan.format == "coco":
+            self._rows.extend(self._coco_rows(path, prediction))
+        elif plan.format == "voc":
+            for found, x0, y0, x1, y1 in _boxes(prediction):
                 self._lists[found.label].write(
-                    f"{name} {found.score:.6f} {x0 + 1:.2f} {y0 + 1:.2f} {x1:.2f} {y1:.2f}\n"
+                    f"{as_text(plan.names[path])} {found.score:.6f} {x0 + 1:.2f} {y0 + 1:.2f} {x1:.2f} {y1:.2f}\n"
                 )
         else:
-            rows = (
-                f"{self.class_ids[found.label]} {(x0 + x1) / 2 / width:.6f} {(y0 + y1) / 2 / height:.6f} "
-                f"{(x1 - x0) / width:.6f} {(y1 - y0) / height:.6f} {found.score:.6f}\n"
-                for found, x0, y0, x1, y1 in boxes
-            )
-            write_file(self.folder / "labels" / f"{name}.txt", "".join(rows))
-        if self.draw:
-            marks = [
-                Mark(each.box, label_text(each.label, each.score), class_colour(self.classes.index(each.label)))
-                for each in prediction.found
-            ]
-            with replacing(self.folder / "images" / f"{name}.jpg") as partial:
-                draw_marks(read_image(prediction.image), prediction.size, marks).save(partial, "JPEG", quality=90)
+            self._write(plan.labels[path], self._yolo_text(sure))
+        if plan.drawn:
+            self._draw(path, sure)
+
+    def _coco_rows(self, path: str, prediction: Prediction) -> list[dict[str, Any]]:
+        plan, name = self.plan, self.plan.names[path]
+        return [
+            {
+                "image_id": plan.image_ids[path],
+                "file_name": os.path.basename(path) if name == stem(path) else name,
+                "category_id": plan.category_ids[found.label],
+                "category": found.label,
+                "bbox": [x0, y0, x1 - x0, y1 - y0],
+                "score": found.score,
+            }
+            for found, x0, y0, x1, y1 in _boxes(prediction)
+            if found.label in plan.category_ids
+        ]
+
+    def _yolo_text(self, prediction: Prediction) -> str:
+        width, height = prediction.size
+        return "".join(
+            f"{self._label_of[found.label]} {(x0 + x1) / 2 / width:.6f} {(y0 + y1) / 2 / height:.6f} "
+            f"{(x1 - x0) / width:.6f} {(y1 - y0) / height:.6f} {found.score:.6f}\n"
+            for found, x0, y0, x1, y1 in _boxes(prediction)
+        )
+
+    def _draw(self, path: str, prediction: Prediction) -> None:
+        marks = [
+            Mark(found.box, label_text(found.label, found.score), class_colour(self._label_of[found.label]))
+            for found in prediction.found
+        ]
+        picture = draw_marks(read_image(path, pixel_range=self.pixel_range), prediction.size, marks)
+        name = self.plan.drawn[path]
+        # A copy that is the image of earlier YOLO predictions stays so.
+        with self._outputs.replacing(name, None if self.plan.labels else self._earlier_roles.get(name)) as partial:
+            picture.save(partial, "JPEG", quality=90)
+        self._stale.discard(name)
+
+    def _open(self, name: str) -> TextIO:
+        self._stale.discard(name)
+        return self.enter_context(self.enter_context(self._outputs.replacing(name)).open("w", encoding="utf-8"))
+
+    def _write(self, name: str, text: str) -> None:
+        self._outputs.write(name, text)
+        self._stale.discard(name)
+
+    def _remove_stale(self, failure: type[BaseException] | None, *_: object) -> None:
+        if not failure and (removed := self._outputs.remove(sorted(self._stale))):
+            say(f"Removed {removed} files of an earlier prediction, which would have passed for part of this one.")
 
 
-def _distinct_names(paths: list[str]) -> dict[str, str]:
-    """Each image's name without its extension; with its folders and extension where that is not its own."""
-    counts = Counter(Path(path).stem.casefold() for path in paths)
-    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-    return {
-        path: Path(path).stem if counts[Path(path).stem.casefold()] == 1 else os.path.relpath(path, root)
-        for path in paths
-    }
+def _boxes(prediction: Prediction) -> list[tuple[Found, float, float, float, float]]:
+    return [(found, *found.box) for found in prediction.found if found.box]

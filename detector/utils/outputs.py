@@ -11,9 +11,10 @@ from typing import Literal, NamedTuple
 from detector.utils.errors import UserError
 from detector.utils.files import OUTPUT_MARKER, replacing
 
-# What a file is to a reader of data. A result is never data. A data set is data when its own folder is named, and no
-# part of a folder around it. Labels belong to the user's images beside them, so they are data wherever those are.
-Role = Literal["result", "dataset", "labels"]
+# What a file is to a reader of data. A result is never data. A data set, of true labels or of predictions, is data
+# when its own folder is named, and no part of a folder around it. Labels belong to the user's images beside them, so
+# they are data wherever those are.
+Role = Literal["result", "dataset", "predictions", "labels"]
 
 _RESULTS_OF_FORMAT_1 = ("predictions.json", "coco_results.json", "comp4_det_test_*.txt", "classes.txt")
 _PICTURES_OF_FORMAT_1 = ("classes", "box-sizes", "samples", "preprocessed", "grid", "targets")
@@ -162,5 +163,5 @@ def _files_of_format_1(folder: Path) -> dict[str, _Entry]:
     for path in (*results, *beside, *pictures):
         name = path.relative_to(folder).as_posix()
         is_data = is_yolo and name.startswith(("images/", "labels/", "classes.txt"))
-        entries[name] = _Entry([], None, "dataset" if is_data else "result")
+        entries[name] = _Entry([], None, "predictions" if is_data else "result")
     return entries
