@@ -56,7 +56,9 @@ def metrics_text(metrics: dict[str, Any]) -> str:
 def notes_text(notes: Sequence[str], full_list: str) -> str:
     """The first few notes, and where to find them all."""
     lines = [
-        f"Note: {cell(note)}" if len(note) <= _LONGEST_NOTE else f"Note: {cell(note[:_LONGEST_NOTE])}... (see {full_list})"
+        f"Note: {cell(note)}"
+        if len(note) <= _LONGEST_NOTE
+        else f"Note: {cell(note[:_LONGEST_NOTE])}... (see {full_list})"
         for note in notes[:_MOST_NOTES]
     ]
     if len(notes) > _MOST_NOTES:

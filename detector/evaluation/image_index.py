@@ -80,7 +80,7 @@ class ImageIndex:
             return 0, []
         for folder in map(loose, folders if len(images) > 1 else ()):
             if ending not in self._by_folder:
-                self._by_folder[ending] = groups = defaultdict(list)
+                groups = self._by_folder.setdefault(ending, defaultdict(list))
                 for image in images:
                     groups[loose("".join(_parts(self._paths[image])[len(ending) :][:1]))].append(image)
             if folder not in self._by_folder[ending]:

@@ -11,11 +11,11 @@ from detector.features.fill import make_datasets
 from detector.features.frozen import FrozenBackbone
 from detector.inference.scoring import metrics_of, run_over
 from detector.inference.subject import Subject
-from detector.utils.files import as_text
 from detector.runtime.launch import RankContext
 from detector.runtime.runtime import Runtime
 from detector.tasks.model import Model
 from detector.utils.errors import Stopped, UserError
+from detector.utils.files import as_text
 
 
 class Evaluation(NamedTuple):

@@ -14,11 +14,20 @@ from PIL import Image
 from torch import Tensor
 
 from detector.config.settings import Compute
-from detector.data.images import UNREADABLE, PixelRange, array_rgb, is_image, read_header, read_image, upright_rgb, why_unreadable
+from detector.data.images import (
+    UNREADABLE,
+    PixelRange,
+    array_rgb,
+    is_image,
+    read_header,
+    read_image,
+    upright_rgb,
+    why_unreadable,
+)
 from detector.data.loading.dataset import collate, input_views
 from detector.data.loading.sampler import microbatches
-from detector.data.records import Boxes, Records
 from detector.data.proposals import ProposalFile
+from detector.data.records import Boxes, Records
 from detector.data.transforms.pixels import cut_views
 from detector.data.transforms.views import View
 from detector.data.walk import walk_files

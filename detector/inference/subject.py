@@ -83,9 +83,9 @@ def subject_of(model: Path, given: Source, split: str | None, cache: Path) -> Su
         if copies.any():
             notes.append(f"The model trained on {copies.sum()} of these {len(records)} images.")
         copies[:] = False
-    elif name not in ("val", split_name(settings.val_split)):
-        if chose := (fingerprints.among(records, provenance.val) & ~copies).sum():
-            notes.append(f"{chose} of the {len(records)} {name} images are also validation images that chose the model.")
+    chose = (fingerprints.among(records, provenance.val) & ~copies).sum()
+    if chose and name not in ("val", split_name(settings.val_split)):
+        notes.append(f"{chose} of the {len(records)} {name} images are also validation images that chose the model.")
     ids = split_ids(dataset.category_ids.get(name, {}), dataset.classes)
     return Subject(name, records, ids, copies, notes, data_notes(dataset))
 
@@ -95,7 +95,7 @@ def _source(model: Path, run: RunFolder | None, given: Source) -> Source:
     own = part(Source, run.settings()) if run else None
     if own and (not given.data or absolute(given.data) == own.data):
         flags = {name: value for name, value in vars(given).items() if value != getattr(Source(), name)}
-        return dataclasses.replace(own, **flags | {"data": own.data})
+        return dataclasses.replace(dataclasses.replace(own, **flags), data=own.data)
     if not given.data:
         raise UserError(f"--data is missing, and {model} is not in a run folder that would say what to score.")
     return given

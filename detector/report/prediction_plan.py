@@ -18,6 +18,7 @@ from detector.evaluation.image_index import distinct_names
 from detector.inference.subject import Subject
 from detector.runs.model_config import ModelConfig
 from detector.utils.errors import UserError
+from detector.utils.files import parse_file
 from detector.utils.outputs import OutputFolder, Role
 
 ResultFormat = Literal["json", "coco", "voc", "yolo"]
@@ -102,7 +103,14 @@ def plan_predictions(
             f"--out: {folder / strays[0]} is not as detector wrote it, so it stays, and it would be read as one of "
             "the new results. Move it away, or choose another --out."
         )
+    if plan.role == "labels" and any(name.startswith("labels/") and name not in files for name in outputs.roles()):
+        _refuse_other_classes(folder / CLASS_LIST, model.classes)
     return plan
+
+
+def _refuse_other_classes(listing: Path, classes: tuple[str, ...]) -> None:
+    if listing.exists() and tuple(parse_file(listing, str.splitlines)) != classes:
+        raise UserError(f"--out: {listing} names other classes for labels that would stay. Choose another --out.")
 
 
 def _refuse_converted_data(outputs: OutputFolder) -> None:

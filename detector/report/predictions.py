@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, Self, TextIO
 
+from detector.data.formats.layout import stem
 from detector.data.images import PixelRange, read_image
 from detector.evaluation.devkit import devkit_file_names
 from detector.inference.predictor import Found, Prediction
-from detector.data.formats.layout import stem
 from detector.report.drawing import Mark, class_colour, draw_marks, label_text
 from detector.report.prediction_plan import CLASS_LIST, JSON_FILES, PredictionPlan
 from detector.utils.files import as_text

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from detector.data.formats.layout import image_stem, loose
+from detector.data.formats.layout import image_stem
 from detector.data.images import read_image
 from detector.data.records import Records, areas
 from detector.evaluation.detections import Detections
 from detector.evaluation.image_index import ImageIndex, distinct_names
-from detector.utils.files import as_text
 from detector.evaluation.matching import match_in_turn, match_voc
 from detector.evaluation.metrics import CURVE_RECALLS, TOP, image_aps, precision_at_recalls
 from detector.report.drawing import CORRECT, IGNORED, MISSED, WRONG, Mark, draw_marks, label_text
 from detector.tasks.model import Model
 from detector.utils.errors import UserError
+from detector.utils.files import as_text
 
 _SIDE = 480
 _MOST_MARKS = 60

@@ -13,13 +13,10 @@ from detector.api import score_rank
 from detector.config.settings import Compute, cache_folder, part
 from detector.config.source import Source
 from detector.data.dataset import open_dataset
-from detector.data.formats.annotations import refuse
 from detector.data.formats.layout import split_name
-from detector.data.records import Records
-from detector.evaluation.checker import check_one_image
-from detector.evaluation.metrics import detection_metrics
-from detector.evaluation.results import score_file
 from detector.evaluation.category_ids import Numbering
+from detector.evaluation.checker import check_one_image
+from detector.evaluation.results import score_file
 from detector.inference.subject import Subject, data_notes, default_split, subject_of
 from detector.runs.folder import RunFolder, model_file
 from detector.runtime.launch import RankContext, launch

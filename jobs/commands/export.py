@@ -8,9 +8,9 @@ from pathlib import Path
 import tyro
 
 from detector.inference.subject import run_around
-from detector.utils.outputs import OutputFolder
 from detector.runs.folder import MODEL, model_file
 from detector.utils.errors import UserError
+from detector.utils.outputs import OutputFolder
 from jobs.flags import parse
 from jobs.output import shown
 

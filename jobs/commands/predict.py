@@ -87,7 +87,9 @@ def main(arguments: Sequence[str]) -> int:
 def _subject(flags: PredictFlags, model: Path) -> Subject:
     if flags.images:
         raise UserError("Name either images, or a split with --data and --split.")
-    source = updated(dataclasses.replace(part(Source, flags), format="auto"), {"format": flags.data_format}, "--data-format")
+    source = updated(
+        dataclasses.replace(part(Source, flags), format="auto"), {"format": flags.data_format}, "--data-format"
+    )
     cache = cache_folder(RunFolder(flags.run).with_its_cache(Compute(cache=flags.cache)).cache)
     try:
         subject = subject_of(model, source, flags.split, cache)
@@ -95,7 +97,9 @@ def _subject(flags: PredictFlags, model: Path) -> Subject:
         raise UserError(str(error).replace("--format", "--data-format")) from None
     notes = [*subject.notes, *subject.data_notes]
     if copies := subject.copies.sum():
-        notes.insert(0, f"{copies} images are copies of training images. `evaluate` scores them only with --keep-copies.")
+        notes.insert(
+            0, f"{copies} images are copies of training images. `evaluate` scores them only with --keep-copies."
+        )
     say(f"Predicting on the {subject.split} split: {len(subject.records)} images")
     if notes:
         say(notes_text(notes, "`detector evaluate --json`"))

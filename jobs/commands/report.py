@@ -8,7 +8,6 @@ import tyro
 
 from detector.config.settings import Compute, cache_folder, part
 from detector.config.source import Source
-from detector.data.records import Records
 from detector.inference.subject import Subject, subject_of
 from detector.runs.folder import RunFolder, model_file
 from detector.runtime.launch import RankContext, launch
