@@ -50,7 +50,9 @@ def write_coco(split, ids, objects):
         for index, (_, name) in enumerate(objects)
     ]
     content = {
-        "images": [{"id": 70 + at, "file_name": file, "width": 40, "height": 40} for at, (file, _) in enumerate(objects)],
+        "images": [
+            {"id": 70 + at, "file_name": file, "width": 40, "height": 40} for at, (file, _) in enumerate(objects)
+        ],
         "categories": [{"id": number, "name": name} for name, number in ids.items()],
         "annotations": [row | {"id": at} for at, row in enumerate(rows, 1)],
     }
@@ -204,7 +206,9 @@ def leak(data, count):
 def test_copies_of_training_images_are_left_out_and_every_note_is_told(trained, own_shapes):
     leak(own_shapes, 3)
     file = own_shapes / "Annotations/test0005.xml"
-    stray = "<object><name>star</name><bndbox><xmin>9</xmin><ymin>9</ymin><xmax>{}</xmax><ymax>40</ymax></bndbox></object>"
+    stray = (
+        "<object><name>star</name><bndbox><xmin>9</xmin><ymin>9</ymin><xmax>{}</xmax><ymax>40</ymax></bndbox></object>"
+    )
     file.write_text(file.read_text().replace("</annotation>", stray.format(40) + stray.format(9) + "</annotation>"))
     run = Path(shutil.copytree(trained, "run"))
     model_copy(trained, run / "model.safetensors", notes=[f"<b>repair {number}" for number in range(30)])
