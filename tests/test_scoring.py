@@ -142,6 +142,14 @@ def test_ids_are_those_of_the_scored_splits_file():
     assert "Only 0 of the 2 objects" in swapped["notes"][0]
 
 
+def test_odd_results_are_read_or_named():
+    rows = write_yolo({"val/a.png": 0, "val/b.png": 0})
+    assert ap50([rows[0] | {"label": " bolt "}, rows[1] | {"label": "bolt"}]) == 1
+    assert cli(*scoring([rows[0] | {"label": "screw"}])).json()["left_out_classes"] == ["screw"]
+    assert cli(*scoring([])).json()["notes"] == ["found.json holds no detections."]
+    assert "row 2: it needs a `category_id`" in refused(*scoring([rows[0], rows[1] | {"category_id": None}]))
+
+
 def test_ids_from_1_against_data_from_0():
     rows = changed(write_yolo({"val/a.png": 0, "val/b.png": 1, "val/c.png": 2}), "category_id", lambda at: at + 1)
     proven = cli(*scoring(rows)).json()

@@ -50,7 +50,9 @@ def score_file(path: Path, dataset: Dataset, split: str, numbering: Numbering = 
         )
     else:
         found, names = read_devkit(path, images, records.classes)
-    classes = merged_classes(records.classes, names)
+    if not len(found):
+        notes.append(f"{path} holds no detections.")
+    classes = merged_classes(records.classes, list(dict.fromkeys(names)))
     if unknown := list(classes[len(records.classes) :]):
         notes.append(f"Left out of the means, as the data has no such classes: {', '.join(unknown)}")
     found = dataclasses.replace(found, label=positions(names, classes)[found.label])
@@ -61,8 +63,11 @@ def _parse_results(
     text: str, records: Records, images: ImageIndex, declared: dict[str, int], numbering: Numbering
 ) -> tuple[Detections, list[str], list[str]]:
     """The detections, the class name of each label, and notes. Classes go by name where a row has one, else by id."""
-    # msgspec's own parser rejects the escapes of file names that are not UTF-8.
-    rows = msgspec.convert(json.loads(text), list[_Result], strict=False)
+    try:
+        # msgspec's own parser rejects the escapes of file names that are not UTF-8.
+        rows = msgspec.convert(json.loads(text), list[_Result], strict=False)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
     image_of, table = _image_finder(rows, records, images), []
     for number, row in enumerate(rows, 1):
         try:
@@ -78,7 +83,8 @@ def _parse_results(
     labels = [
         label_of.setdefault(row.label or row.category or name_of[row.category_id or 0], len(label_of)) for row in rows
     ]
-    return dataclasses.replace(found, label=np.array(labels, np.int64)), list(label_of), notes
+    # Spaces around a name make no class of its own.
+    return dataclasses.replace(found, label=np.array(labels, np.int64)), [name.strip() for name in label_of], notes
 
 
 def _box_of(row: _Result) -> tuple[float, ...]:
