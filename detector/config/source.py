@@ -10,7 +10,15 @@ class Source:
 
     data: tuple[str, ...] = ()
     """A folder or annotation file, `demo`, `voc2007` or `voc2012`. Several are combined."""
-    format: Literal["auto", "voc", "coco", "yolo", "course"] = "auto"
+    format: Literal["auto", "voc", "coco", "yolo", "csv", "labelme", "cvat", "course"] = "auto"
     """Needed only where a folder holds more than one format."""
+    split_map: tuple[str, ...] = ()
+    """Which split a folder, list or file is, as in `eval=val extra=train old=skip`."""
+    resized: Literal["ask", "scale", "keep"] = "ask"
+    """Where an image has not the size that its annotation states: scale the boxes to it, or keep them as written."""
+    coco_boxes: Literal["auto", "sizes", "corners"] = "auto"
+    """Whether a COCO bbox ends in a width and height, as it should, or in a second corner."""
+    yolo_rows: Literal["auto", "boxes", "polygons"] = "auto"
+    """Whether long YOLO rows are boxes followed by other numbers, such as keypoints, or polygons."""
     skip_broken: bool = False
     """Leave out images and annotation files that cannot be read, and list them."""

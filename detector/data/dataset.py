@@ -1,5 +1,6 @@
 """From what the user typed after --data to records."""
 
+import collections
 import dataclasses
 import functools
 import os
@@ -12,16 +13,18 @@ from detector.config.source import Source
 from detector.data.demo import demo_folder
 from detector.data.digests import image_digests
 from detector.data.downloads import ARCHIVES, voc_folder
-from detector.data.formats import coco, course, voc, yolo
-from detector.data.formats.annotations import Problem, pack, refuse
-from detector.data.formats.layout import Layout, split_name
+from detector.data.formats.annotations import Problem, refuse
+from detector.data.formats.classes import class_ids, class_labels, declared_ids
+from detector.data.formats.layout import split_in, split_name, stem, words
+from detector.data.formats.packing import pack, sound_splits
+from detector.data.formats.readers import account, read_folder
+from detector.data.formats.split_names import SKIP, SplitNames, looks_like_split, question
+from detector.data.images import is_image
 from detector.data.records import Records, merged_classes
 from detector.utils.errors import UserError
 from detector.utils.garbage import no_garbage_collection
 
-READERS = {"voc": voc, "coco": coco, "yolo": yolo, "course": course}
 NAMED_DATA = ("demo", *ARCHIVES)
-_FORMATS_OF_FILES = {".xml": ("voc",), ".json": ("coco", "course"), ".yaml": ("yolo",), ".yml": ("yolo",)}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Dataset:
     # For each split, the ids as its own file declares them, unused categories included.
     category_ids: dict[str, dict[str, int]] = field(default_factory=dict)
     skip_broken: bool = False
+    with_images: bool = True
+    files: dict[str, str] = field(default_factory=dict)  # each file, and why it was passed over; "" if it was used
 
     def split(self, name: str, option: str) -> Records:
         if split_name(name) not in self.splits:
@@ -53,20 +58,26 @@ class Dataset:
         if not self.skip_broken:
             refuse(problems)
             return dataclasses.replace(self, problems=problems)
-        broken = ["", *(problem.file for problem in problems if problem.fatal)]
+        broken = [problem.file for problem in problems if problem.fatal]
+        # Data that was opened for its boxes alone may have no images at all.
+        broken += [""] if self.with_images else []
         return dataclasses.replace(
             self,
             splits={name: records[~np.isin(records.paths, broken)] for name, records in self.splits.items()},
             problems=[Problem(each.file, f"left out: {each.message}") if each.fatal else each for each in problems],
+            files=self.files | {path: "broken" for path in broken if is_image(path)},
         )
 
 
 def absolute(data: tuple[str, ...]) -> tuple[str, ...]:
     """The same data, however the working folder changes. A real folder wins over a built-in name."""
-    return tuple(
-        name if name in NAMED_DATA and not Path(name).exists() else str(Path(name).expanduser().resolve())
-        for name in data
-    )
+    return tuple(name if name in NAMED_DATA and not Path(name).exists() else _resolved(name) for name in data)
+
+
+def _resolved(name: str) -> str:
+    """A link that is named for a split keeps its name."""
+    path = Path(name).expanduser()
+    return str(path.parent.resolve() / path.name if split_in(path.name) and path.is_dir() else path.resolve())
 
 
 @no_garbage_collection()
@@ -74,49 +85,80 @@ def open_dataset(source: Source, cache: Path, with_images: bool = True) -> Datas
     """Read the annotations and the images' headers. Broken files are listed in `problems`, not raised."""
     if not source.data:
         raise UserError("--data is missing: name a folder of labelled images, or `demo` to try generated ones.")
-    parts = [_open_one(name, source.format, cache, with_images) for name in absolute(source.data)]
-    return dataclasses.replace(parts[0] if len(parts) == 1 else _combined(parts), skip_broken=source.skip_broken)
+    parts = {name: _open_one(name, source, cache, with_images) for name in absolute(source.data)}
+    return next(iter(parts.values())) if len(parts) == 1 else _combined(_as_named(parts, source))
 
 
-def _open_one(name: str, wanted_format: str, cache: Path, with_images: bool) -> Dataset:
+def _open_one(name: str, source: Source, cache: Path, with_images: bool) -> Dataset:
     path = demo_folder(cache) if name == "demo" else voc_folder(name, cache) if name in ARCHIVES else Path(name)
-    if not path.exists():
-        raise UserError(f"--data: {path} does not exist. Name a folder of labelled images, or `demo`.")
-    possible = READERS if path.is_dir() else _FORMATS_OF_FILES.get(path.suffix.lower(), ())
-    if not possible:
-        raise UserError(f"--data: {path} is not a folder, or a JSON or YAML annotation file. Unpack an archive first.")
-    layout = Layout(path)
-    formats = [key for key in possible if wanted_format in ("auto", key) and READERS[key].recognises(layout)]
-    if not formats:
-        broken = [file for file in layout.ending(".json", ".yaml", ".yml")[:3] if not layout.folders(file)[1:]]
-        raise UserError(
-            f"--data: found no {'' if wanted_format == 'auto' else wanted_format + ' '}annotations in {path}. "
-            "Expected Pascal VOC "
-            "XML, COCO JSON, YOLO text or the course's JSON, in UTF-8."
-            + f" None of these is one: {', '.join(broken)}"
-            * bool(broken)
-        )
-    if len(formats) > 1:
-        raise UserError(f"--data: {path} holds {' and '.join(formats)} annotations. Choose with --format {formats[0]}.")
-    reading = READERS[formats[0]].read(layout, with_images)
-    splits = pack(reading, with_images)
-    classes = next((records.classes for records in splits.values()), ())
-    category_ids = {name: reading.category_ids.get(name, reading.class_ids) for name in splits}
-    return Dataset(formats[0], classes, reading.class_ids, splits, reading.problems, category_ids)
+    found_format, layout, reading = read_folder(path, source)
+    members = sound_splits(reading, with_images)
+    annotations = list(dict.fromkeys(each for split in members.values() for each in split))
+    classes, labels = class_labels(reading, annotations, layout)
+    splits = pack(members, classes, labels, reading.problems, with_images, source.resized)
+    first_ids = collections.ChainMap(*class_ids(declared_ids(reading, annotations), classes))
+    category_ids = {split: _agreed(class_ids(declared_ids(reading, each), classes)) for split, each in members.items()}
+    files = account(layout, reading, annotations)
+    return Dataset(
+        found_format,
+        classes,
+        dict(first_ids),
+        splits,
+        reading.problems,
+        category_ids,
+        source.skip_broken,
+        with_images,
+        files,
+    )
+
+
+def _agreed(declarations: list[dict[str, int]]) -> dict[str, int]:
+    """The ids of a split that comes from several files: none, unless they number their classes alike."""
+    pairs = list(dict.fromkeys(pair for ids in declarations for pair in ids.items()))
+    ids = dict(pairs)
+    return ids if all(declarations) and len(pairs) == len(set(ids.values())) == len(ids) else {}
+
+
+def _as_named(parts: dict[str, Dataset], source: Source) -> list[Dataset]:
+    """In `--data set/train set/test`, a part that has no splits of its own is the split that its name says."""
+    titles = {name: _title(name) for name in parts}
+    splits = SplitNames(source.split_map).among(titles.values())
+    renamed = []
+    for name, part in parts.items():
+        title = titles[name]
+        if list(part.splits) == ["train"]:
+            if title not in splits and (looks_like_split(title) or split_in(title) in ("val", "test")):
+                raise question(name, title)
+            names = [split for split in [splits.get(title, "train")] if split != SKIP]
+            part = dataclasses.replace(
+                part,
+                splits=dict.fromkeys(names, part.splits["train"]),
+                category_ids=dict.fromkeys(names, part.category_ids["train"]),
+            )
+        renamed.append(part)
+    return renamed
+
+
+def _title(name: str) -> str:
+    """The last name on a path that says more than `images` or `annotations.json`."""
+    *folders, last = Path(name).parts
+    return next(filter(words, (last if Path(name).is_dir() else stem(last), *reversed(folders[-2:]))), "")
 
 
 def _combined(parts: list[Dataset]) -> Dataset:
     classes = functools.reduce(merged_classes, (part.classes for part in parts))
-    splits = {
-        name: Records.joined([part.splits[name].with_classes(classes) for part in parts if name in part.splits])
-        for name in dict.fromkeys(name for part in parts for name in part.splits)
-    }
+    holders = {name: [each for each in parts if name in each.splits] for part in parts for name in part.splits}
+    files = {path: reason for part in parts for path, reason in part.files.items()}
     return dataclasses.replace(
         parts[0],
         format="+".join(dict.fromkeys(part.format for part in parts)),
         classes=classes,
         class_ids={},
-        category_ids={name: {} for name in splits},
-        splits=splits,
+        splits={
+            name: Records.joined([part.splits[name].with_classes(classes) for part in each])
+            for name, each in holders.items()
+        },
         problems=[problem for part in parts for problem in part.problems],
+        category_ids={name: _agreed([part.category_ids[name] for part in each]) for name, each in holders.items()},
+        files=files | {path: "" for part in parts for path, reason in part.files.items() if not reason},
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,7 +31,13 @@ def positions(names: Sequence[str], among: Sequence[str]) -> np.ndarray:
 
 
 def merged_classes(classes: Sequence[str], more: Sequence[str]) -> tuple[str, ...]:
-    return (*classes, *(name for name, at in zip(more, positions(more, classes), strict=True) if at < 0))
+    """Spellings that `more` holds side by side, such as `CO` and `Co`, are different classes."""
+    spellings = Counter(map(name_key, set(more)))
+    found = zip(more, positions(more, classes), strict=True)
+    return (
+        *classes,
+        *(name for name, at in found if at < 0 or (spellings[name_key(name)] > 1 and name not in classes)),
+    )
 
 
 def areas(boxes: np.ndarray) -> np.ndarray:

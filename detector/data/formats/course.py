@@ -4,9 +4,11 @@ import json
 import math
 from typing import Any
 
-from detector.data.formats.annotations import Annotation, Box, Object, Problem, Reading, Region
+from detector.config.source import Source
+from detector.data.formats.annotations import Annotation, Box, Object, Reading, Region
 from detector.data.formats.layout import Layout, image_stem, split_in, stem
-from detector.utils.files import MAX_LARGE_FILE_BYTES, beginning, describe, read_text
+from detector.data.formats.lookup import find_images
+from detector.utils.files import MAX_LARGE_FILE_BYTES, beginning, read_text
 
 SMALL_SET = ("bicycle", "car", "motorbike", "person")
 LARGE_SET = (
@@ -36,27 +38,21 @@ def class_names(highest: int) -> tuple[str, ...]:
     return tuple(f"class {number}" for number in range(1, highest + 1))
 
 
-def read(layout: Layout, with_images: bool) -> Reading:
+def read(layout: Layout, source: Source) -> Reading:
     reading = Reading()
     for path in _files(layout):
-        split = str(split_in(stem(path)))
-        try:
+        with reading.table(path, stem(path)):
             entries = json.loads(read_text(path, MAX_LARGE_FILE_BYTES))
             if not isinstance(entries, dict):
                 raise ValueError("it must map each image's file name to its regions")
-            annotations = [
-                _annotation(path, name, entry, layout.find_image(name, path, split)) for name, entry in entries.items()
-            ]
-        except (OSError, ValueError, RecursionError) as error:
-            reading.problems.append(Problem(path, describe(error), fatal=True))
-            continue
-        reading.add(split, annotations, with_images)
-    annotations = [each for split in reading.splits.values() for each in split]
+            reading.annotations += [_annotation(path, name, entry) for name, entry in entries.items()]
+    annotations = reading.annotations
+    find_images(layout, annotations)
     names = ("", *class_names(max((int(item.name) for each in annotations for item in each.objects), default=0)))
     for each in annotations:
         each.objects = [item._replace(name=names[int(item.name)]) for item in each.objects]
         each.regions = [item._replace(name=item.name and names[int(item.name)]) for item in each.regions]
-    reading.class_ids = {name: number for number, name in enumerate(names) if number}
+    reading.categories[""] = dict(enumerate(names[1:], 1))
     return reading
 
 
@@ -99,7 +95,7 @@ def regions_of_entry(name: str, entry: Any) -> list[Box]:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _annotation(path: str, name: str, entry: Any, image: str) -> Annotation:
+def _annotation(path: str, name: str, entry: Any) -> Annotation:
     """With class numbers for names, until all the files are read."""
     boxes = regions_of_entry(name, entry)
     try:
@@ -121,4 +117,4 @@ def _annotation(path: str, name: str, entry: Any, image: str) -> Annotation:
             )
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    return Annotation(path, image_stem(name), image, objects=objects, regions=regions)
+    return Annotation(path, image_stem(name), name, objects=objects, regions=regions, table=stem(path))

@@ -1,10 +1,11 @@
-"""What a data folder's file names say: which image an annotation means, and which split it is in."""
+"""The files of a data folder, and what their names say."""
 
+import functools
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from functools import cached_property
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from detector.data.images import is_image
@@ -20,15 +21,54 @@ _SPLITS = {
     "testing": "test",
     "trainval": "trainval",
 }
+LABEL_WORDS = "annotations?|annots?|annos?|anns?|labels?"
+# Words that say what kind of file a folder holds, and nothing about which pictures.
+_GENERIC = (
+    f"{LABEL_WORDS}|images?|imgs?|jpe?gs?|pngs?|photos?|pictures?|pics?|xmls?|jsons?|txts?|csvs?|files?|lists?"
+    "|data|sets?|splits?|main|instances|coco|voc|yolo"
+)
+_ALL_GENERIC = re.compile(f"(?:{_GENERIC})+")
+_GLUED_SPLIT = re.compile(f"(?:{_GENERIC})*({'|'.join(sorted(_SPLITS, key=len, reverse=True))})(?:{_GENERIC})*")
 
 
 def split_name(name: str) -> str:
     return _SPLITS.get(name.lower(), name)
 
 
-def split_in(text: str) -> str | None:
-    """The split that a file or folder name mentions, as `instances_val2017.json` does."""
-    return next((_SPLITS[word] for word in re.findall("[a-z]+", text.lower()) if word in _SPLITS), None)
+@functools.lru_cache(1 << 16)
+def words(name: str) -> tuple[str, ...]:
+    """The words and numbers that set a name apart: `ValidImages2` and `instances_val2` both give (val, 2)."""
+    found = re.findall(r"\d+|[^\W\d_]+", loose(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
+    return tuple(
+        _SPLITS[glued[1]] if (glued := _GLUED_SPLIT.fullmatch(word)) else word
+        for word in found
+        if not _ALL_GENERIC.fullmatch(word)
+    )
+
+
+def split_in(name: str) -> str | None:
+    """The one split that a file or folder name mentions. `train_test_split` mentions none."""
+    found = {word for word in words(name) if word in _SPLITS}
+    return "trainval" if found == {"train", "val"} else found.pop() if len(found) == 1 else None
+
+
+def other_words(name: str) -> tuple[str, ...]:
+    """What a name says besides a split and a number."""
+    return tuple(word for word in words(name) if word not in _SPLITS and not word.isdecimal())
+
+
+def plain_split(name: str) -> str | None:
+    """The split of a name that says nothing else, as `test_images` does and `test_tube` does not."""
+    return None if other_words(name) else split_in(name)
+
+
+def shared_start(*paths: Sequence[str]) -> int:
+    """How many of their first parts some paths have in common."""
+    return len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))))
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition(os.sep)[0]
 
 
 def stem(path: str) -> str:
@@ -54,55 +94,27 @@ class Layout:
     def __init__(self, path: Path) -> None:
         """Of a folder; or of the folder around one annotation file, which is then the only one of its kind."""
         self.only = None if path.is_dir() else str(path)
-        self.root = path.parent if self.only else path
-        if self.only and self.root.name.lower() == "annotations":
-            self.root = self.root.parent
-        self.files = list(walk_files(self.root))
+        root = path.parent if self.only else path
+        self.root = str(root.parent if self.only and root.name.lower() == "annotations" else root)
+        self.unlisted: dict[str, str] = {}  # what the walk left out, and why
+        self.files = list(walk_files(Path(self.root), self.unlisted.__setitem__))
+        self._by_suffix: dict[tuple[str, ...], list[str]] = {}
 
     def ending(self, *suffixes: str) -> list[str]:
         if self.only and self.only.lower().endswith(suffixes):
             return [self.only]
-        return [path for path in self.files if path.lower().endswith(suffixes)]
+        if suffixes not in self._by_suffix:
+            self._by_suffix[suffixes] = [path for path in self.files if path.lower().endswith(suffixes)]
+        return self._by_suffix[suffixes]
 
-    @cached_property
+    @functools.cached_property
     def images(self) -> list[str]:
         return [path for path in self.files if is_image(path)]
 
-    @cached_property
-    def _images_by_stem(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for path in self.images:
-            found[loose(stem(path))].append(path)
-        return found
+    def holds(self, path: str) -> bool:
+        return (path + os.sep).startswith(self.root.rstrip(os.sep) + os.sep)
 
-    def folders(self, path: str) -> list[str]:
-        """The folders between the root and a file."""
-        return path[len(str(self.root)) :].strip(os.sep).split(os.sep)[:-1]
-
-    def split_of(self, path: str) -> str | None:
-        return next(filter(None, map(split_in, self.folders(path))), None)
-
-    def find_image(self, name: str, annotation_file: str, split: str | None = None) -> str:
-        """The image called `name`, or "" if there is none. Of namesakes, the one that best fits the annotation."""
-        candidates = self._images_by_stem.get(loose(image_stem(name)), [])
-        if len(candidates) < 2:
-            return "".join(candidates)
-        name, beside = name.replace("\\", "/").removeprefix("./"), set(self.folders(annotation_file))
-
-        def fit(path: str) -> tuple[bool | int, ...]:
-            folders = self.folders(path)
-            return (
-                "/" in name and path.endswith("/" + name),
-                split is not None and self.split_of(path) == split,
-                len(beside.intersection(folders)),
-                os.path.dirname(path) == os.path.dirname(annotation_file),
-                # The devkit keeps masks under the photographs' names.
-                not any(re.search("segmentation|mask", folder.lower()) for folder in folders),
-                os.path.basename(path) == os.path.basename(name),
-                stem(path) == image_stem(name),
-            )
-
-        best, second, *_ = sorted(candidates, key=fit, reverse=True)
-        if fit(best) == fit(second) and not os.path.samefile(best, second):
-            raise ValueError(f"its image could be {best} or {second}; remove or rename one")
-        return best
+    def parts(self, folder: str) -> tuple[str, ...]:
+        """The names that lead from the root to a folder."""
+        relative = folder[len(self.root) :] if self.holds(folder) else os.path.relpath(folder or os.sep, self.root)
+        return tuple(filter(None, relative.split(os.sep)))

@@ -1,200 +1,178 @@
 """YOLO text: a file of rows for each image, and the class names in a YAML file or classes.txt."""
 
-import math
 import os
 import re
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
 
-import yaml
-
-from detector.data.formats.annotations import Annotation, Object, Problem, Reading
-from detector.data.formats.layout import Layout, loose, split_in, split_name, stem
+from detector.config.source import Source
+from detector.data.formats.annotations import UNPARSABLE, Annotation, Problem, Reading
+from detector.data.formats.classes import name_lists
+from detector.data.formats.layout import Layout, folder_of, loose, plain_split, stem
+from detector.data.formats.lookup import Finder, Wanted, is_mask
+from detector.data.formats.split_lists import lines_of
+from detector.data.formats.split_names import SKIP, SplitNames, looks_like_split, question
+from detector.data.formats.yolo_description import Description, description_files, read_description
+from detector.data.formats.yolo_rows import kind_of_rows, parse_rows, row_objects
 from detector.data.images import is_image
 from detector.data.walk import walk_files
 from detector.utils.errors import UserError
-from detector.utils.files import beginning, describe, parse_file, read_text
+from detector.utils.files import beginning, describe, read_text
 
-_NAME_LISTS = ("classes.txt", "_darknet.labels", "labels.txt")
-_ROW = re.compile(rb"\W*\d[\d.]*([\s,;]+[-+\d.eE]+){4}")
-_FRACTION_LIMIT = 2  # a coordinate beyond this is in pixels, not slightly over the edge
-
-
-def _descriptions(layout: Layout) -> list[str]:
-    found = [path for path in layout.ending(".yaml", ".yml") if re.search(rb"(?i)\bnames\W? *:", beginning(path))]
-    return [path for path in found if len(layout.folders(path)) == min(len(layout.folders(each)) for each in found)]
+_ROW = re.compile(rb"\W*\d[\d.]*([ \t,;]+[-+\d.eE]+){4}")
 
 
 def recognises(layout: Layout) -> bool:
-    if _descriptions(layout):
+    if description_files(layout):
         return True
+    if not layout.ending(".txt"):
+        return False
     images = {loose(stem(path)) for path in layout.images}
     labels = [path for path in layout.ending(".txt") if loose(stem(path)) in images]
     return any(_ROW.match(beginning(path).lstrip()) for path in labels[:: max(1, len(labels) // 200)])
 
 
-def read(layout: Layout, with_images: bool) -> Reading:
-    reading, descriptions = Reading(), _descriptions(layout)
-    if len(descriptions) > 1:
-        raise UserError(f"--data: {' and '.join(descriptions)} each describe a data set. Name the one that you mean.")
-    description = parse_file(descriptions[0], _parse_yaml) if descriptions else {}
-    stated = description.get("names") or _listed_names(layout)
-    names = {number: reading.declare(name, number) for number, name in stated.items()}
-    splits = _described_splits(description, Path(descriptions[0]), reading) if descriptions else {}
-    if not splits:
-        for image in layout.images:
-            splits.setdefault(layout.split_of(image) or "train", []).append(image)
-    labels, annotations = _LabelFiles(layout), {}
-    for image in dict.fromkeys(image for images in splits.values() for image in images):
-        path = labels.of(image)
-        try:
-            objects = _objects(read_text(path), names) if path else []
-            annotations[image] = Annotation(path or image, stem(image), image, objects=objects, fractions=True)
-        except (OSError, ValueError) as error:
-            reading.problems.append(Problem(path, describe(error), fatal=True))
-    reading.splits = {
-        name: [annotations[image] for image in images if image in annotations] for name, images in splits.items()
+def read(layout: Layout, source: Source) -> Reading:
+    reading, description = Reading(), read_description(layout)
+    reading.consulted.add(description.file)
+    splits = _described_splits(description, layout, SplitNames(source.split_map), reading)
+    described = list(dict.fromkeys(image for images in splits.values() for image in images))
+    labels = _label_files(layout, list(dict.fromkeys([*layout.images, *described])), reading)
+    annotations = {
+        image: Annotation(labels.get(image, image), stem(image), image, fractions=True, image=image)
+        for image in described or _labelled_or_background(layout, labels)
     }
+    reading.annotations = list(annotations.values())
+    reading.splits = {name: [annotations[image] for image in images] for name, images in splits.items()}
+    names = description.names or _listed_names(description, layout, reading)
+    _add_objects(reading.annotations, names, "boxes" if "kpt_shape" in description.content else source.yolo_rows)
     if not names:
-        numbers = sorted({int(item.name) for each in annotations.values() for item in each.objects})
-        reading.class_ids = {str(number): number for number in numbers}
+        numbers = sorted({int(item.name) for each in reading.annotations for item in each.objects})
+        names = {number: str(number) for number in numbers}
         reading.problems.append(
-            Problem(str(layout.root), "no YAML file or classes.txt names the classes, so their numbers do")
+            Problem(layout.root, "no YAML file or classes.txt names the classes, so their numbers do")
         )
-    if orphans := labels.unused():
-        reading.problems.append(
-            Problem(orphans[0], f"left out: it has no image in any split ({len(orphans)} such label files)")
-        )
+    reading.categories[""] = names
     return reading
 
 
-class _LabelFiles:
-    """Finds an image's label file: under `labels` in place of `images`, beside it, or the only one of that name."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self._used = layout, set[str]()
-        self._by_path = {loose(path): path for path in layout.ending(".txt")}
-        self._by_name: dict[str, list[str]] = {}
-        for path in self._by_path.values():
-            self._by_name.setdefault(loose(stem(path)), []).append(path)
-
-    def of(self, image: str) -> str:
-        beside = os.path.splitext(image)[0] + ".txt"
-        for path in (re.sub(r"(?i)(.*)/images/", r"\1/labels/", beside), beside):
-            if found := self._by_path.get(loose(path)) or (os.path.isfile(path) and path):
-                self._used.add(found)
-                return found
-        for path in self._by_name.get(loose(stem(image)), []):
-            if self.layout.find_image(stem(path), path, self.layout.split_of(path)) == image and path not in self._used:
-                self._used.add(path)
-                return path
-        return ""
-
-    def unused(self) -> list[str]:
-        return [path for path in self._by_path.values() if path not in self._used and _ROW.match(beginning(path))]
-
-
-def _parse_yaml(text: str) -> dict[str, Any]:
-    try:
-        # Everything as text: a class called `no` or `01` stays what it is.
-        content = yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"it is not valid YAML: {' '.join(str(error).split())}") from None
-    content = {str(key).lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
-    names = content.get("names")
-    names = dict(enumerate(names)) if isinstance(names, list) else names
-    if not (
-        isinstance(names, dict)
-        and all(str(key).isdecimal() and isinstance(name, str) and name.strip() for key, name in names.items())
-    ):
-        raise ValueError("`names` must be a list of class names, or a map from numbers to names")
-    return content | {"names": dict(sorted((int(key), name) for key, name in names.items()))}
-
-
-def _listed_names(layout: Layout) -> dict[int, str]:
-    files = [
-        path
-        for path in layout.files
-        if os.path.basename(path).lower() in _NAME_LISTS or path.lower().endswith(".names")
-    ]
-    lists = {tuple(line.strip() for line in parse_file(path, str.splitlines) if line.strip()): path for path in files}
-    if len(lists) > 1:
-        raise UserError(f"--data: {' and '.join(lists.values())} list different classes. Make them agree.")
-    return dict(enumerate(next(iter(lists), ())))
-
-
-def _described_splits(description: dict[str, Any], file: Path, reading: Reading) -> dict[str, list[str]]:
-    splits: dict[str, list[str]] = {}
-    for key, value in description.items():
-        if split_in(key) != split_name(key):
-            continue
-        for entry in value if isinstance(value, list) else [value]:
-            if not isinstance(entry, str) or entry in ("", "null", "~"):
-                continue
-            place = _located(entry, file.parent, description.get("path"))
-            if place is None:
-                message = f"`{key}: {entry}` does not exist"
-                reading.problems.append(Problem(str(file), message, fatal=split_name(key) != "test"))
-            else:
-                splits.setdefault(split_name(key), []).extend(_images_at(place, file.parent, reading))
-    return {name: images for name, images in splits.items() if images}
-
-
-def _located(entry: str, folder: Path, root: object = None) -> Path | None:
-    """Such files travel, and their paths stay behind. The longest end of the path that exists here is the one meant."""
-    path = Path(entry.replace("\\", "/"))
-    parts = [part for part in path.parts if part not in ("/", "..")]
-    near = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
-    stated = [folder / root / path] if isinstance(root, str) else []
-    # Roboflow writes ../train/images for a folder beside the file, so what lies inside the data set comes first.
-    candidates = [*(near[:1] if not path.is_absolute() else []), *stated, folder / path, *near]
-    return next((Path(os.path.normpath(each)) for each in candidates if each.exists()), None)
-
-
-def _images_at(place: Path, folder: Path, reading: Reading) -> list[str]:
-    if place.is_dir():
-        return [path for path in walk_files(place) if is_image(path)]
-    images = []
-    for line in filter(None, map(str.strip, parse_file(place, str.splitlines))):
-        if image := _located(line, place.parent) or _located(line, folder):
-            images.append(str(image))
-        else:
-            reading.problems.append(Problem(str(place), f"it lists {line!r}, which does not exist", fatal=True))
-    return images
-
-
-def _objects(text: str, names: dict[int, str]) -> list[Object]:
-    objects = []
-    for number, line in enumerate(text.splitlines(), 1):
-        if not (fields := line.split()):
-            continue
+def _add_objects(annotations: Sequence[Annotation], names: dict[int, str], kind: str) -> None:
+    owners, rows = defaultdict(list), {}
+    for each in annotations:
+        if each.source != each.image:
+            owners[each.source].append(each)
+    for path, (first, *others) in owners.items():
         try:
-            label, *values = map(float, fields)
-        except ValueError:
-            label, values = math.nan, []
-        # 4: a box. 5: a box and a score. More: the corners of a polygon.
-        if not (
-            label.is_integer()
-            and math.isfinite(sum(values))
-            and (len(values) in (4, 5) or (len(values) > 5 and len(values) % 2 == 0))
-        ):
-            raise ValueError(
-                f"line {number} is not `CLASS X Y WIDTH HEIGHT` or `CLASS X1 Y1 X2 Y2 ...`, "
-                f"with spaces and decimal points: {line[:60]!r}"
-            )
-        if label < 0 or (names and label not in names):
-            raise ValueError(
-                f"line {number} has class {label:g}, "
-                f"but the names go from {min(names, default=0)} to {max(names, default=0)}"
-            )
-        if max(values) > _FRACTION_LIMIT:
-            raise ValueError(
-                f"line {number} has {max(values):g}, but YOLO coordinates are fractions of the image, from 0 to 1"
-            )
-        if len(values) > 5:
-            box = (min(values[0::2]), min(values[1::2]), max(values[0::2]), max(values[1::2]))
+            if others:
+                raise ValueError(f"its image could be {first.image} or {others[0].image}; remove or rename one")
+            rows[path] = parse_rows(read_text(path))
+        except UNPARSABLE as error:
+            for each in owners[path]:
+                each.fault = describe(error)
+    kind = kind_of_rows(rows) if kind == "auto" else kind
+    for path, each_rows in rows.items():
+        try:
+            owners[path][0].objects = row_objects(each_rows, names, kind)
+        except ValueError as error:
+            owners[path][0].fault = str(error)
+
+
+def _label_files(layout: Layout, images: list[str], reading: Reading) -> dict[str, str]:
+    """Each image's label file: under `labels` in place of `images`, beside it, or in a folder of any name."""
+    files, labels = {loose(path): path for path in layout.ending(".txt")}, {}
+    exact = set(layout.ending(".txt"))
+    for image in images:
+        beside = image.rpartition(".")[0] + ".txt"
+        for path in (re.sub(r"(?i)(.*)/images/", r"\1/labels/", beside), beside):
+            is_there = path in exact or (not layout.holds(path) and os.path.isfile(path))
+            if found := path if is_there else files.get(loose(path)):
+                labels[image] = found
+                break
+    used = set(labels.values())
+    settled = set(map(folder_of, (*labels, *used)))
+    rest = [path for path in layout.ending(".txt") if path not in used]
+    if elsewhere := [path for path in rest if folder_of(path) not in settled]:
+        finder = Finder(layout, (image for image in images if folder_of(image) not in settled))
+        found_images = finder.find([Wanted(stem(path), folder_of(path)) for path in elsewhere])
+        for path, candidates in zip(elsewhere, found_images, strict=True):
+            if rivals := [labels[image] for image in candidates if image in labels]:
+                raise UserError(f"{rivals[0]} and {path} could both be the labels of {candidates[0]}. Remove one.")
+            labels |= dict.fromkeys(candidates, path)
+    used = set(labels.values())
+    orphans = [path for path in rest if path not in used and _ROW.match(beginning(path))]
+    reading.note(orphans, "left out: it has no image", "label files")
+    return labels
+
+
+def _labelled_or_background(layout: Layout, labels: dict[str, str]) -> list[str]:
+    """An image with no label file is an empty scene, unless it lies apart from all that are labelled."""
+    labelled = set(map(folder_of, labels))
+    tops = {layout.parts(folder)[:1] for folder in labelled}
+    return [
+        image
+        for image in layout.images
+        if (folder := folder_of(image)) in labelled
+        or re.search("background|negative|empty", "/".join(layout.parts(folder)).lower())
+        or (layout.parts(folder)[:1] in tops and not is_mask(image, layout))
+    ]
+
+
+def _listed_names(description: Description, layout: Layout, reading: Reading) -> dict[int, str]:
+    lists = name_lists(layout)
+    stated = [os.path.basename(entry) for entry in description.entries("names")]
+    lists = {path: names for path, names in lists.items() if os.path.basename(path) in stated} or lists
+    distinct = {names: path for path, names in lists.items()}
+    if len(distinct) > 1:
+        raise UserError(f"--data: {' and '.join(distinct.values())} list different classes. Make them agree.")
+    reading.consulted.update(lists)
+    numbers = map(str, range(int(description.content.get("nc", 0)))) if not description.is_darknet else ()
+    return dict(enumerate(next(iter(distinct), numbers)))
+
+
+def _described_splits(
+    description: Description, layout: Layout, names: SplitNames, reading: Reading
+) -> dict[str, list[str]]:
+    keys = {key: split for key in description.content if (split := names.stated(key) or plain_split(key))}
+    if unknown := [key for key in description.content if key not in keys and looks_like_split(key)]:
+        raise question(description.file, unknown[0])
+    keys = {key: split for key, split in keys.items() if split != SKIP}
+    places = description.places(list(keys))
+    if description.is_darknet and not any(places.values()):
+        return {}  # its lists are made by a script, on the computer that trains
+    splits: dict[str, list[str]] = defaultdict(list)
+    lists: list[tuple[str, str]] = []
+    for key, split in keys.items():
+        for entry in description.entries(key):
+            if (place := places[entry]) is None:
+                # Roboflow and darknet name every split, whether or not there is one.
+                is_optional = split == "test" or (
+                    split == "val" and (description.is_darknet or "roboflow" in description.content)
+                )
+                reading.problems.append(Problem(description.file, f"`{key}: {entry}` does not exist", not is_optional))
+            elif place.is_dir():
+                splits[split] += filter(is_image, walk_files(place))
+            elif is_image(place.name):
+                splits[split].append(str(place))
+            else:
+                splits[split] += []
+                lists.append((split, str(place)))
+    _add_listed(splits, lists, layout, reading)
+    if description.is_darknet:  # in the order of the folder, as for lists that are found by name
+        splits = {name: sorted(images, key=lambda image: image.split(os.sep)) for name, images in splits.items()}
+    found = {name: list(dict.fromkeys(images)) for name, images in splits.items() if images}
+    if places and not found and not description.is_darknet and any(each.fatal for each in reading.problems):
+        raise UserError(f"{description.file}: none of its splits has images. {reading.problems[0].message}.")
+    return found
+
+
+def _add_listed(splits: dict[str, list[str]], lists: list[tuple[str, str]], layout: Layout, reading: Reading) -> None:
+    lines = [(split, path, line) for split, path in lists for line in lines_of(path)]
+    reading.consulted.update(path for _, path in lists)
+    wanted = [Wanted(line, folder_of(path), stem(path)) for _, path, line in lines]
+    found = Finder(layout, layout.images).find(wanted) if wanted else []
+    for (split, path, line), images in zip(lines, found, strict=True):
+        if len(images) == 1:
+            splits[split] += images
         else:
-            x, y, width, height = values[:4]
-            box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        objects.append(Object(names[int(label)] if names else str(int(label)), box))
-    return objects
+            cause = f"could be {images[0]} or {images[1]}" if images else "does not exist"
+            reading.problems.append(Problem(path, f"it lists {line!r}, which {cause}", fatal=True))

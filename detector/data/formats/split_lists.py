@@ -1,0 +1,118 @@
+"""Splits that are given as text files with an image on each line."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from detector.data.formats.annotations import Annotation, Problem, Reading
+from detector.data.formats.layout import Layout, folder_of, image_stem, loose, split_name, stem
+from detector.data.formats.lookup import Finder, Wanted
+from detector.data.formats.split_names import SplitNames, looks_like_split
+from detector.data.images import is_image
+from detector.utils.files import beginning, parse_file
+
+_MARKED = re.compile(r"(.*\S)\s+(?:-1|0|1)")  # as in the devkit's and VoTT's lists for one class
+
+
+def lines_of(path: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, parse_file(path, str.splitlines)))))
+
+
+def is_devkit_list(path: str) -> bool:
+    return folder_of(path).lower().endswith(f"{os.sep}imagesets{os.sep}main")
+
+
+def _sample(path: str) -> list[str]:
+    return list(filter(None, map(str.strip, beginning(path)[:4096].decode("utf-8-sig", "replace").splitlines())))[:20]
+
+
+def _is_for_one_class(path: str) -> bool:
+    return "_" in stem(path) and all(map(_MARKED.fullmatch, _sample(path)))
+
+
+def _name_in(line: str) -> str:
+    """Without a mark for one class, or the annotation file that some lists give after the image."""
+    if " " not in line and "\t" not in line:
+        return line
+    first, second = line.split(maxsplit=1)
+    if is_image(first) and not is_image(second):
+        return first
+    return marked[1] if (marked := _MARKED.fullmatch(line)) and is_image(marked[1]) else line
+
+
+def _list_files(layout: Layout, reading: Reading, names: SplitNames) -> dict[str, str]:
+    """Each list, and the name that it gives its images."""
+    sources = {each.source for each in reading.annotations}
+    texts = [path for path in layout.ending(".txt", ".lst", ".list") if path not in sources]
+    # The devkit's other folders divide the same images for other tasks.
+    if devkit := list(filter(is_devkit_list, texts)):
+        files = devkit
+    else:
+        named = [path for path in texts if names.of(stem(path)) or looks_like_split(stem(path))]
+        folders = {folder_of(path) for path in named} | {
+            each for each in map(folder_of, texts) if stem(each).lower() == "imagesets"
+        }
+        known = {loose(each.id) for each in reading.annotations} if folders else set()
+        files = [
+            path
+            for path in texts
+            if folder_of(path) in folders
+            and any(
+                loose(image_stem(name)) in known for line in _sample(path) for name in (_name_in(line), line.split()[0])
+            )
+        ]
+    for_one_class = set(filter(_is_for_one_class, files))
+    whole = {(folder_of(path), stem(path)) for path in files if path not in for_one_class}
+    titles = {path: stem(path).rpartition("_")[2] if path in for_one_class else stem(path) for path in files}
+    complete = {folder for folder, name in whole if names.of(name)}
+    return {
+        path: title
+        for path, title in titles.items()
+        if path not in for_one_class or not (folder_of(path) in complete or (folder_of(path), title) in whole)
+    }
+
+
+def read_lists(layout: Layout, reading: Reading, names: SplitNames) -> dict[tuple[str, str], list[Annotation]]:
+    """The annotations that each list names, by the list's path and title."""
+    titles = _list_files(layout, reading, names)
+    lines = [
+        (path, marked[1] if title != stem(path) and (marked := _MARKED.fullmatch(line)) else _name_in(line))
+        for path, title in titles.items()
+        for line in lines_of(path)
+    ]
+    wanted = [Wanted(line.removesuffix(".xml"), folder_of(path), titles[path]) for path, line in lines]
+    members: dict[tuple[str, str], list[Annotation]] = {key: [] for key in titles.items()}
+    images = {loose(stem(path)) for path in layout.images} if lines else set()
+    for (path, line), found in zip(lines, _annotations_of(wanted, layout, reading.annotations), strict=True):
+        members[path, titles[path]] += found[:1] if len({each.image or each.source for each in found}) == 1 else []
+        if len({each.image or each.source for each in found}) > 1:
+            message = (
+                f"it lists {line!r}, which could be {' or '.join(each.image or each.source for each in found[:2])}"
+            )
+            reading.problems.append(Problem(path, f"{message}; give its folder too", fatal=True))
+        elif not found:
+            # Test lists are often published without their annotations, and CVAT writes none for an empty frame.
+            has_image = loose(image_stem(line)) in images
+            is_fatal = not has_image and split_name(titles[path]) != "test"
+            message = f"it lists {line!r}, which has no annotation" + ("" if has_image else " and no image")
+            reading.problems.append(Problem(path, message, is_fatal))
+    reading.consulted.update(titles)
+    return members
+
+
+def _annotations_of(wanted: list[Wanted], layout: Layout, annotations: Sequence[Annotation]) -> list[list[Annotation]]:
+    """A bare name is first taken as an annotation file's, and one with an extension as an image's."""
+    if not wanted:
+        return []
+    by_file, by_image = defaultdict(list), defaultdict(list)
+    for each in annotations:
+        if not each.table:
+            by_file[each.source].append(each)
+        by_image[each.image or os.path.join(folder_of(each.source), each.name)].append(each)
+    found: list[list[Annotation]] = [[] for _ in wanted]
+    for owners in (by_image, by_file) if is_image(wanted[0].name) else (by_file, by_image):
+        if owners and not all(found):
+            for index, paths in enumerate(Finder(layout, owners).find(wanted)):
+                found[index] = found[index] or [each for path in paths for each in owners.get(path, ())]
+    return found
