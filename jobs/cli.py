@@ -20,6 +20,7 @@ COMMANDS = {
     "report": "write a run's report on test images",
     "export": "write a model as ONNX",
     "inspect": "show what is in a data set, and what is wrong with it",
+    "convert": "write a data set as COCO, YOLO or VOC",
     "features": "write features, labels and boxes as tensors",
     "resume": "continue a run where it stopped",
     "status": "show how a run is doing, or list recent runs",

@@ -68,6 +68,7 @@ def test_bccds_two_boxes_with_no_area_are_left_out_and_counted(real_data):
             st.sampled_from(["cat", "big dog", "café", "a<b"]), *[st.integers(1, 40)] * 2, *[st.integers(41, 80)] * 2
         ),
         min_size=1,
+        unique=True,
     ),
     st.integers(0, 3),
 )

@@ -1,7 +1,7 @@
 """What is in a data set, in figures."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -33,15 +33,45 @@ def class_counts(records: Records) -> np.ndarray:
 def survey(dataset: Dataset, cache: Path) -> dict[str, Any]:
     """The JSON of `detector inspect`. Every image is decoded, once: the cache remembers those that were whole."""
     digests, undecodable = dataset.decode_images(cache)
-    problems = [*dataset.problems, *undecodable, *_repeats(dataset, digests)]
+    problems = dict.fromkeys([*dataset.problems, *undecodable, *_repeats(dataset, digests)])
+    reasons = Counter(filter(None, dataset.files.values()))
+    examples = {reason: path for path, reason in reversed(dataset.files.items())}
     return {
         "format": dataset.format,
         "classes": list(dataset.classes),
         "splits": {name: _split(records) for name, records in dataset.splits.items()},
+        "files": {
+            "used": len(dataset.files) - reasons.total(),
+            "passed_over": reasons.total(),
+            "reasons": [
+                {"reason": reason, "count": count, "example": examples[reason]}
+                for reason, count in reasons.most_common()
+            ],
+        },
         "problems": [
             dataclasses.asdict(problem) for problem in sorted(problems, key=lambda problem: not problem.fatal)
         ],
     }
+
+
+def listing(dataset: Dataset) -> dict[str, Any]:
+    """What `inspect --list` adds: every image with its objects, and every file that was passed over."""
+    splits = dataset.splits
+    elsewhere = {path for name in splits.keys() - {"trainval"} for path in splits[name].paths.tolist()}
+    images = [
+        {"image": path, "split": name, "objects": _objects(records, index)}
+        for name, records in splits.items()
+        for index, path in enumerate(records.paths.tolist())
+        if path and not (name == "trainval" and path in elsewhere)
+    ]
+    passed_over = [{"file": path, "reason": reason} for path, reason in dataset.files.items() if reason]
+    return {"images": images, "passed_over": passed_over}
+
+
+def _objects(records: Records, index: int) -> list[dict[str, Any]]:
+    objects = records.objects.of_image(index)
+    rows = zip(objects.label.tolist(), objects.xyxy.tolist(), strict=True)
+    return [{"label": records.classes[label], "box": box} for label, box in rows]
 
 
 def _split(records: Records) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import numpy as np
 from detector.config.settings import Settings, TrainConfig, cache_folder, part
 from detector.config.source import Source
 from detector.data.dataset import Dataset, open_dataset
-from detector.data.survey import survey, with_validation
+from detector.data.survey import listing, survey, with_validation
 from detector.data.training import chosen_classes
 from detector.training.plan import resolved
-from detector.utils.files import make_output_folder, write_file
+from detector.utils.outputs import OutputFolder
 from detector.utils.progress import say
 from jobs.flags import parse, recipe_settings
 from jobs.output import cell, print_json, shown, table
@@ -31,6 +31,8 @@ class InspectFlags(TrainConfig, Source):
     """A TOML file of settings, or the name of a built-in one."""
     cache: str | None = None
     """Where image checks are remembered."""
+    list: bool = False
+    """Also list every image with its objects, and every file that was passed over."""
     json: bool = False
     """Print JSON."""
 
@@ -38,8 +40,9 @@ class InspectFlags(TrainConfig, Source):
 def main(arguments: Sequence[str]) -> int:
     flags = parse(InspectFlags, "inspect", arguments, recipe_settings(arguments))
     cache = cache_folder(flags.cache)
-    dataset = with_validation(open_dataset(flags, cache))
-    found = survey(dataset, cache)
+    dataset = open_dataset(flags, cache)
+    dataset = with_validation(dataset.usable(cache, check_images=True) if flags.skip_broken else dataset)
+    found = survey(dataset, cache) | (listing(dataset) if flags.list else {})
     if flags.out:
         found |= _draw(dataset, flags, {problem["file"] for problem in found["problems"] if problem["fatal"]})
     if flags.json:
@@ -63,9 +66,11 @@ def _draw(dataset: Dataset, flags: InspectFlags, broken: set[str]) -> dict[str, 
         return {}
     settings = resolved(Settings(**vars(part(TrainConfig, flags))), records)
     views = GridViews(Model(ModelConfig(part(TrainConfig, settings), records.classes)), records)
-    make_output_folder(Path(str(flags.out)))
-    for name, picture in (*overview_pictures(dataset, records), *views.pictures()):
-        write_file(Path(str(flags.out), f"{name}.png"), png_bytes(picture))
+    pictures = {f"{name}.png": picture for name, picture in (*overview_pictures(dataset, records), *views.pictures())}
+    folder = OutputFolder(Path(str(flags.out)))
+    folder.check(pictures)
+    for name, picture in pictures.items():
+        folder.write(name, png_bytes(picture))
     say(f"Pictures are in {shown(str(flags.out))}")
     return {"grid": dict(zip(("objects_without_cell", "objects"), views.objects_without_cell(), strict=True))}
 
@@ -87,6 +92,7 @@ def _text(found: dict[str, Any]) -> str:
         table([["", *splits], *(row for row in counts if any(row[1:])), *sides, *classes]),
         "",
     ]
+    lines += _file_lines(found)
     if grid := found.get("grid"):
         lines.append(
             f"{grid['objects_without_cell']} of {grid['objects']} training objects lose every cell to another."
@@ -100,4 +106,15 @@ def _text(found: dict[str, Any]) -> str:
         cell(f"  {'error' if each['fatal'] else 'note'}: {each['file']}: {each['message']}")
         for each in problems[:_MOST_PROBLEMS_SHOWN]
     ]
-    return "\n".join(lines + ["  --json lists them all."] * (len(problems) > _MOST_PROBLEMS_SHOWN))
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        lines.append("  --json lists them all.")
+    return "\n".join(lines)
+
+
+def _file_lines(found: dict[str, Any]) -> list[str]:
+    files = found["files"]
+    lines = [f"{each['split']}: {each['image']}: {len(each['objects'])} objects" for each in found.get("images", ())]
+    lines.append(f"Files: {files['used']} used, {files['passed_over']} passed over")
+    lines += [f"  {each['count']}: {each['reason']}, such as {each['example']}" for each in files["reasons"]]
+    lines += [f"  {each['file']}: {each['reason']}" for each in found.get("passed_over", ())]
+    return [cell(line) for line in lines]

@@ -49,8 +49,8 @@ def read(layout: Layout, source: Source) -> Reading:
             content = msgspec.json.decode(read_text(path, MAX_LARGE_FILE_BYTES), type=_File, strict=False)
             annotation.name = content.image_path or annotation.name
             annotation.size = (content.image_width or 0, content.image_height or 0)
-            annotation.objects = _objects([shape for shape in content.shapes if shape.shape_type not in _WITHOUT_AREA])
-            thin += [path for shape in content.shapes if shape.shape_type in _WITHOUT_AREA]
+            annotation.objects = _objects([shape for shape in content.shapes if _is_object(shape)])
+            thin += [path for shape in content.shapes if not _is_object(shape)]
         except UNPARSABLE as error:
             annotation.fault = describe(error)
     # A file that was copied to start the next one may still name the first one's image.
@@ -59,8 +59,12 @@ def read(layout: Layout, source: Source) -> Reading:
         if uses[folder_of(each.source), each.name] > 1 and image_stem(each.name) != each.id:
             each.name = stem(each.source)
     find_images(layout, reading.annotations, [stem(each.source) for each in reading.annotations])
-    reading.note(thin, "left out: a point or line, which has no area", "shapes")
+    reading.note(thin, "left out: a point, a line or an `__ignore__` region", "shapes")
     return reading
+
+
+def _is_object(shape: _Shape) -> bool:
+    return shape.shape_type not in _WITHOUT_AREA and shape.label != "__ignore__"
 
 
 def _objects(shapes: list[_Shape]) -> list[Object]:

@@ -23,7 +23,7 @@ def sound_splits(reading: Reading, with_images: bool) -> dict[str, list[Annotati
         name: _once_each([each for each in members if not each.fault], faults)
         for name, members in reading.splits.items()
     }
-    reading.problems += dict.fromkeys(faults)
+    reading.problems = list(dict.fromkeys([*reading.problems, *faults]))
     return {name: members for name, members in splits.items() if members}
 
 

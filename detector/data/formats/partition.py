@@ -24,16 +24,17 @@ def partition(layout: Layout, reading: Reading, split_map: Sequence[str], tables
     lists: Lists = {} if is_declared and is_told else read_lists(layout, reading, names)
     if not lists and not is_told and any(names.of(title) for _, title in tables):
         lists = tables
-        reading.consulted.update(path for path, title in tables if names.of(title))
-    splits = _listed(lists, verdicts, names)
+    chosen = _splits_of_lists(lists, names)
+    unused = {path for path, _ in lists.keys() - chosen.keys()}
+    reading.problems = [problem for problem in reading.problems if lists is tables or problem.file not in unused]
+    reading.note(sorted(unused), "left out: the lists that are named for splits are used instead", "lists")
+    reading.consulted.update(path for path, _ in chosen)
+    splits = _listed(lists, chosen, verdicts, names)
     placed = {each for members in splits.values() for each in members}
     rest = {each: verdict for each, verdict in verdicts.items() if each not in placed}
-    if splits:
-        is_complete = bool(_TRAINING & splits.keys()) or any(is_devkit_list(path) for path, _ in lists)
-        more = _named(layout, rest, reading, "in no split's list" if is_complete else "", set(splits))
-        splits = splits | more
-    else:
-        splits = _named(layout, rest, reading)
+    is_complete = splits and (_TRAINING & splits.keys() or any(is_devkit_list(path) for path, _ in lists))
+    for name, members in _named(layout, rest, reading, set(splits) if is_complete else set()).items():
+        splits[name] = splits.get(name, []) + members
     return {name: members for name, members in splits.items() if members and name != SKIP}
 
 
@@ -67,60 +68,64 @@ def _folder_verdicts(layout: Layout, folders: set[str], names: SplitNames) -> di
     return {folder: verdicts[path] for folder, path in paths.items()}
 
 
-def _listed(lists: Lists, verdicts: dict[Annotation, Verdict], names: SplitNames) -> Splits:
+def _splits_of_lists(lists: Lists, names: SplitNames) -> dict[tuple[str, str], str]:
+    """The split of each list. Those that only repeat others, such as a list of all the images, have none."""
     exact = {(folder_of(path), split_name(title)) for path, title in lists}
     named = {each for (_, title), members in lists.items() if names.of(title) for each in members}
     has_train = any(names.of(title) in _TRAINING for _, title in lists)
     unnamed = {title for _, title in lists if not names.of(title)}
-    splits: Splits = defaultdict(list)
+    chosen = {}
     for (path, title), members in lists.items():
         split = names.of(title)
-        if split and split != split_name(title) and (folder_of(path), split) in exact and not names.stated(title):
-            split = title  # `train_small` beside `train` is a split of its own
-        elif not split:
-            if looks_like_split(title) and members:
-                raise question(path, title)
-            if has_train and is_devkit_list(path):
-                split = title
-            elif not has_train and len(unnamed) == 1:
-                split, members = "train", [each for each in members if each not in named]
-            elif not members or named.intersection(members):
-                continue  # a list of all the images, or a sample of them
-            else:
-                raise question(path, title)
-        for each in members:
-            # CVAT calls any task's list train.txt, whichever split's folder the export is then put in.
-            verdict = verdicts[each]
-            is_misnamed = split == "train" and verdict.is_firm and len(exact) > 1 and {title} == {t for _, t in lists}
-            splits[str(verdict.split) if is_misnamed else split].append(each)
-    order = {each: index for index, each in enumerate(verdicts)}
-    keeps_order = any(
-        is_devkit_list(path) and members and members[0].source.lower().endswith(".xml")
-        for (path, _), members in lists.items()
-    )
-    return {
-        name: list(dict.fromkeys(members)) if keeps_order else sorted(set(members), key=order.__getitem__)
-        for name, members in splits.items()
-        if members
-    }
+        # As `train_small` is beside `train`.
+        is_variant = split != split_name(title) and (folder_of(path), split) in exact and not names.stated(title)
+        if split and not is_variant:
+            chosen[path, title] = split
+        elif members and not split and looks_like_split(title):
+            raise question(path, title)
+        elif is_devkit_list(path) and (is_variant or has_train):
+            chosen[path, title] = title
+        elif not split and not has_train and len(unnamed) == 1:
+            chosen[path, title] = "train"
+        elif members and not named.intersection(members):
+            raise question(path, title)
+    return chosen
 
 
-def _named(
-    layout: Layout,
-    verdicts: dict[Annotation, Verdict],
-    reading: Reading,
-    unlisted: str = "",
-    listed: set[str] | None = None,
+def _listed(
+    lists: Lists, chosen: dict[tuple[str, str], str], verdicts: dict[Annotation, Verdict], names: SplitNames
 ) -> Splits:
-    """The splits that names give. What has none is training data, unless other files are named as that."""
+    named = {each for key in chosen if names.of(key[1]) for each in lists[key]}
+    # CVAT calls every task's list train.txt, whichever split's folder the export is then put in.
+    are_all_train = set(chosen.values()) == {"train"} and len(chosen) > 1
+    splits: Splits = defaultdict(list)
+    for key, split in chosen.items():
+        is_remainder = split == "train" and not names.of(key[1])
+        for each in lists[key]:
+            if are_all_train and verdicts[each].is_firm:
+                splits[str(verdicts[each].split)].append(each)
+            elif not (is_remainder and each in named):
+                splits[split].append(each)
+    # The devkit's scoring files follow the order of its lists. Other lists are often shuffled.
+    if any(
+        is_devkit_list(key[0]) and each.source.lower().endswith(".xml") for key in chosen for each in lists[key][:1]
+    ):
+        return {name: list(dict.fromkeys(members)) for name, members in splits.items()}
+    order = {each: index for index, each in enumerate(verdicts)}
+    return {name: sorted(set(members), key=order.__getitem__) for name, members in splits.items()}
+
+
+def _named(layout: Layout, verdicts: dict[Annotation, Verdict], reading: Reading, listed: set[str]) -> Splits:
+    """The splits that names give, other than those `listed`. What has none is training data, unless other files are."""
     splits: Splits = defaultdict(list)
     unnamed: dict[tuple[str, ...], list[Annotation]] = defaultdict(list)
-    has_train = bool(unlisted) or any(verdict.split in _TRAINING for verdict in verdicts.values())
+    has_train = bool(listed) or any(verdict.split in _TRAINING for verdict in verdicts.values())
     for each, verdict in verdicts.items():
-        if verdict.split and verdict.split not in (listed or ()) and (verdict.is_firm or not unlisted):
+        if verdict.split and verdict.split not in listed and (verdict.is_firm or not listed):
             splits[verdict.split].append(each)
-        elif has_train or verdict.doubt or verdict.split:
-            unnamed[() if unlisted else verdict.doubt].append(each)
+        elif has_train or verdict.doubt:
+            is_asked = not listed or (verdict.doubt and looks_like_split(verdict.doubt[-1]))
+            unnamed[verdict.doubt if is_asked else ()].append(each)
         else:
             splits["train"].append(each)
     images = {each.image for members in splits.values() for each in members} - {""}
@@ -131,5 +136,6 @@ def _named(
         elif doubt and not all(each.fault for each in members):
             raise question(files[0] if members[0].table else os.path.join(layout.root, *doubt), doubt[-1])
         else:
-            reading.note(files, f"left out: {unlisted or 'it is in no split, and other files are'}", "files")
+            cause = "in no split's list" if listed else "it is in no split, and other files are"
+            reading.note(files, f"left out: {cause}", "files")
     return splits

@@ -83,21 +83,25 @@ def read_lists(layout: Layout, reading: Reading, names: SplitNames) -> dict[tupl
     ]
     wanted = [Wanted(line.removesuffix(".xml"), folder_of(path), titles[path]) for path, line in lines]
     members: dict[tuple[str, str], list[Annotation]] = {key: [] for key in titles.items()}
-    images = {loose(stem(path)) for path in layout.images} if lines else set()
+    unmatched = defaultdict(list)
     for (path, line), found in zip(lines, _annotations_of(wanted, layout, reading.annotations), strict=True):
-        members[path, titles[path]] += found[:1] if len({each.image or each.source for each in found}) == 1 else []
-        if len({each.image or each.source for each in found}) > 1:
-            message = (
-                f"it lists {line!r}, which could be {' or '.join(each.image or each.source for each in found[:2])}"
-            )
-            reading.problems.append(Problem(path, f"{message}; give its folder too", fatal=True))
-        elif not found:
-            # Test lists are often published without their annotations, and CVAT writes none for an empty frame.
-            has_image = loose(image_stem(line)) in images
-            is_fatal = not has_image and split_name(titles[path]) != "test"
-            message = f"it lists {line!r}, which has no annotation" + ("" if has_image else " and no image")
-            reading.problems.append(Problem(path, message, is_fatal))
-    reading.consulted.update(titles)
+        if len(found) > 1 and len(pictures := sorted({each.image or each.source for each in found})) > 1:
+            message = f"it lists {line!r}, which could be {pictures[0]} or {pictures[1]}; give its folder too"
+            reading.problems.append(Problem(path, message, fatal=True))
+        elif found:
+            members[path, titles[path]] += found
+        else:
+            unmatched[path].append(line)
+    images = {loose(stem(path)) for path in layout.images} if unmatched else set()
+    for path, absent in unmatched.items():
+        # Test lists are often published without their annotations, and CVAT writes none for an empty frame.
+        must_exist = is_devkit_list(path) and split_name(titles[path]) != "test"
+        lost = [line for line in absent if must_exist and loose(image_stem(line)) not in images]
+        reading.problems += [
+            Problem(path, f"it lists {line!r}, which has no annotation or image", True) for line in lost
+        ]
+        if not lost:
+            reading.note([path] * len(absent), f"it lists {absent[0]!r}, which has no annotation", "lines")
     return members
 
 

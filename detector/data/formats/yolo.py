@@ -156,7 +156,7 @@ def _described_splits(
             else:
                 splits[split] += []
                 lists.append((split, str(place)))
-    _add_listed(splits, lists, layout, reading)
+    _add_listed(splits, lists, layout, reading, is_strict=not description.is_darknet)
     if description.is_darknet:  # in the order of the folder, as for lists that are found by name
         splits = {name: sorted(images, key=lambda image: image.split(os.sep)) for name, images in splits.items()}
     found = {name: list(dict.fromkeys(images)) for name, images in splits.items() if images}
@@ -165,7 +165,10 @@ def _described_splits(
     return found
 
 
-def _add_listed(splits: dict[str, list[str]], lists: list[tuple[str, str]], layout: Layout, reading: Reading) -> None:
+def _add_listed(
+    splits: dict[str, list[str]], lists: list[tuple[str, str]], layout: Layout, reading: Reading, is_strict: bool
+) -> None:
+    """Darknet itself passes over a listed image that is not there."""
     lines = [(split, path, line) for split, path in lists for line in lines_of(path)]
     reading.consulted.update(path for _, path in lists)
     wanted = [Wanted(line, folder_of(path), stem(path)) for _, path, line in lines]
@@ -175,4 +178,4 @@ def _add_listed(splits: dict[str, list[str]], lists: list[tuple[str, str]], layo
             splits[split] += images
         else:
             cause = f"could be {images[0]} or {images[1]}" if images else "does not exist"
-            reading.problems.append(Problem(path, f"it lists {line!r}, which {cause}", fatal=True))
+            reading.problems.append(Problem(path, f"it lists {line!r}, which {cause}", is_strict or bool(images)))

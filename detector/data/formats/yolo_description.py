@@ -37,8 +37,11 @@ class Description:
         computer, so the file's own folder stands in for one that is not here.
         """
         folder, entries = Path(self.file).parent, [entry for key in keys for entry in self.entries(key)]
-        above = (folder, folder.parent, folder / "datasets", folder.parent / "datasets")
-        for base in (each / path for path in self.entries("path")[:1] for each in above):
+        bases = []
+        for path in self.entries("path")[:1]:
+            bases += [each / path for each in (folder, folder.parent, folder / "datasets", folder.parent / "datasets")]
+            bases += [folder.joinpath(*_parts(path)[start:]) for start in range(len(_parts(path)))]
+        for base in bases:
             places = {entry: _first([base / entry, base / entry.removeprefix("../")]) for entry in entries}
             if any(place for entry, place in places.items() if not os.path.isabs(entry)):
                 return places
