@@ -4,11 +4,11 @@ import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
 
+from detector.config.settings import TrainConfig, updated
+from detector.runs.folder import RECORD_KEYS, model_file
+from detector.runs.model_config import ModelConfig
 from detector.utils.errors import UserError
 from detector.utils.files import parse_file
-from detector.runs.model_config import ModelConfig
-from detector.runs.folder import RECORD_KEYS, model_file
-from detector.config.settings import TrainConfig, updated
 
 L = TypeVar("L", bound=TrainConfig)
 

@@ -14,10 +14,10 @@ from typing import Any, Literal
 import msgspec
 import tomli_w
 
-from detector.utils.outputs import OutputFolder
+from detector.config.settings import Compute, Settings, TrainConfig, field_names, flag, updated
 from detector.utils.errors import UserError
-from detector.utils.files import LEASE_FOLDER, OUTPUT_MARKER, MAX_LARGE_FILE_BYTES, parse_file, write_file
-from detector.config.settings import Compute, TrainConfig, Settings, field_names, flag, updated
+from detector.utils.files import LEASE_FOLDER, MAX_LARGE_FILE_BYTES, OUTPUT_MARKER, parse_file, write_file
+from detector.utils.outputs import OutputFolder
 
 FORMAT_VERSION = 2
 MODEL = "model.safetensors"

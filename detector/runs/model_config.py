@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from detector.utils.errors import UserError
-from detector.runs.folder import FORMAT_VERSION, check_format
 from detector.config.settings import TrainConfig, check
+from detector.runs.folder import FORMAT_VERSION, check_format
+from detector.utils.errors import UserError
 
 # The settings that decide which layers a model has.
 _ARCHITECTURE = (

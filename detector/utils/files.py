@@ -50,12 +50,6 @@ def write_file(path: Path, content: bytes | str) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def make_output_folder(folder: Path) -> None:
-    """Mark the folder as ours, unless it already holds the user's files."""
-    if not (folder.exists() and any(folder.iterdir())):
-        write_file(folder / OUTPUT_MARKER, "")
-
-
 def write_json(path: Path, value: Any) -> None:
     write_file(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
