@@ -261,6 +261,11 @@ def test_a_model_that_lists_no_images_gets_them_from_its_run(trained, shapes, ow
     assert not ModelConfig.read(run / "model.safetensors").train_images
     (run / "config.toml").write_text((run / "config.toml").read_text().replace(str(shapes), "/moved/away"))
     assert detector.evaluate(run, own_shapes)["images"] == 18
+    edited = own_shapes / "Annotations/train0009.xml"
+    edited.write_text(edited.read_text().replace("<xmin>", "<xmin>0.", 1))
+    result = detector.evaluate(run, own_shapes)
+    assert result["images"] == 18
+    assert "no longer reads as it did" in result["notes"][0]
     alone = detector.evaluate(shutil.copy(run / "model.safetensors", "alone.safetensors"), shapes, "val")
     assert alone["voc07_map"] == pytest.approx(metrics(trained)["voc07_map"], abs=0.01)
     assert "does not list its training images" in alone["notes"][0]

@@ -63,7 +63,7 @@ def provenance_of(config: ModelConfig, run: RunFolder | None, source: Source, fi
 
 
 def _from_data(run: RunFolder, source: Source, fingerprints: Fingerprints) -> Provenance | None:
-    settings, digest = run.settings(), parse_file(run.config, tomllib.loads).get("annotations_digest")
+    settings, digest = run.settings(), parse_file(run.config, tomllib.loads).get("annotations_digest", "")
     notes = ["The images that its --init model trained on are not known."] if settings.init else []
 
     def listed(splits: Iterable[Records], *more_notes: str) -> Provenance:
@@ -78,9 +78,10 @@ def _from_data(run: RunFolder, source: Source, fingerprints: Fingerprints) -> Pr
             )
         except UserError:
             continue
-        if data.train.digest()[:16] + data.val.digest()[:16] == digest:
+        matches = (digest.startswith(data.train.digest()[:16]), digest.endswith(data.val.digest()[:16]))
+        if all(matches):
             return listed((data.train, data.val))
-        if absolute(place.data) == settings.data:
+        if any(matches) or absolute(place.data) == settings.data:  # the run's data, edited or read with new repairs
             changed = (data.train, data.val)
     return changed and listed(
         changed,
