@@ -1,8 +1,9 @@
-"""How long annotations take to open, and whether loader workers' memory stays flat.
+"""How long annotations take to open, also where names repeat, and whether loader workers' memory stays flat.
 
 python benchmarks/reading.py VOC2007_FOLDER
 """
 
+import itertools
 import json
 import os
 import sys
@@ -18,11 +19,16 @@ OPEN = """
 import sys, time, pathlib
 from detector.data.dataset import open_dataset
 from detector.config.source import Source
-started = time.monotonic()
+started = time.process_time()
 splits = open_dataset(Source(data=(sys.argv[1],)), pathlib.Path()).splits
-seconds = time.monotonic() - started
-print(f"{seconds:.2f} s to open", {name: (len(each), len(each.objects)) for name, each in splits.items()})
+seconds = time.process_time() - started
+print(f"{seconds:.2f} s of CPU to open", {name: (len(each), len(each.objects)) for name, each in splits.items()})
 """
+BOX = "<bndbox><xmin>9</xmin><ymin>9</ymin><xmax>20</xmax><ymax>20</ymax></bndbox>"
+LABELS = {
+    "voc": (".xml", f"<annotation><object><name>car</name>{BOX}</object></annotation>"),
+    "yolo": (".txt", "0 0.5 0.5 0.2 0.2"),
+}
 
 
 def write_coco(folder: Path, images: int, boxes: int) -> None:
@@ -41,6 +47,35 @@ def write_coco(folder: Path, images: int, boxes: int) -> None:
         "categories": [{"id": label, "name": f"class {label}"} for label in range(1, 81)],
     }
     (folder / "train.json").write_text(json.dumps(content))
+
+
+def write_frames(folder: Path, kind: str, repeated: bool, videos: int = 1000, frames: int = 100) -> None:
+    """A folder of frames for each video, numbered through or from 0 in each."""
+    names = []
+    for video in range(videos):
+        place = folder / f"video{video}"
+        place.mkdir(parents=True)
+        Image.new("RGB", (64, 48)).save(original := folder / f".{video}.jpg")
+        for frame in range(frames):
+            os.link(original, image := place / f"{frame if repeated else video * frames + frame:06}.jpg")
+            names.append(str(image.relative_to(folder)))
+            if kind in LABELS:
+                image.with_suffix(LABELS[kind][0]).write_text(LABELS[kind][1])
+    if kind == "coco":
+        content = {
+            "images": [{"id": index, "file_name": name} for index, name in enumerate(names)],
+            "annotations": [{"image_id": index, "category_id": 1, "bbox": [9, 9, 8, 8]} for index in range(len(names))],
+            "categories": [{"id": 1, "name": "car"}],
+        }
+        (folder / "frames.json").write_text(json.dumps(content))
+
+
+def compare_names() -> None:
+    for kind, repeated in itertools.product(("coco", "voc", "yolo"), (False, True)):
+        with tempfile.TemporaryDirectory() as folder:
+            write_frames(Path(folder), kind, repeated)
+            result = measure(sys.executable, "-c", OPEN, folder)
+            print(f"{kind}, {'repeated' if repeated else 'unique'} names: {result.output.strip()}", flush=True)
 
 
 def worker_memory(folder: Path) -> list[int]:
@@ -74,6 +109,7 @@ def main(voc: str) -> None:
                 (result := measure(sys.executable, "-c", OPEN, folder)).output.strip(), "| process:", result, flush=True
             )
         print("workers' private memory through an epoch, MB:", worker_memory(large))
+    compare_names()
 
 
 if __name__ == "__main__":

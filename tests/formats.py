@@ -2,7 +2,10 @@
 
 import json
 import os
+import zlib
 from pathlib import Path
+
+from PIL import Image
 
 from detector.config.settings import cache_folder
 from detector.config.source import Source
@@ -11,6 +14,55 @@ from detector.data.dataset import open_dataset
 
 def read(*paths, **options):
     return open_dataset(Source(data=tuple(map(str, paths)), **options), cache_folder(None))
+
+
+def boxes(dataset, split="train"):
+    """Each image's objects as (class, x0, y0, x1, y1), by its path from the working folder."""
+    records = dataset.splits[split]
+    return {
+        path and os.path.relpath(path): [
+            (records.classes[label], *box) for label, box in zip(objects.label, objects.xyxy.tolist(), strict=True)
+        ]
+        for index, path in enumerate(records.paths.tolist())
+        for objects in [records.objects.of_image(index)]
+    }
+
+
+def notes(dataset, fatal=False):
+    return "\n".join(f"{each.file}: {each.message}" for each in dataset.problems if each.fatal == fatal)
+
+
+def errors(dataset):
+    return notes(dataset, fatal=True)
+
+
+def write(texts):
+    for name, text in texts.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(text.encode())
+
+
+def pictures(*names):
+    """Of 100 x 80 pixels, each in a colour of its own."""
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (100, 80), zlib.crc32(os.fsencode(name)) >> 8).save(name)
+
+
+def coco_json(images, categories=None):
+    """From each image's name and its objects, as `boxes` gives them."""
+    categories = categories or dict(enumerate(sorted({name for each in images.values() for name, *_ in each}), 1))
+    ids = {name: number for number, name in categories.items()}
+    content = {
+        "images": [{"id": number, "file_name": name} for number, name in enumerate(images)],
+        "annotations": [
+            {"image_id": number, "category_id": ids[name], "bbox": [x0, y0, x1 - x0, y1 - y0]}
+            for number, objects in enumerate(images.values())
+            for name, x0, y0, x1, y1 in objects
+        ],
+        "categories": [{"id": number, "name": name} for number, name in categories.items()],
+    }
+    return json.dumps(content)
 
 
 def _linked(records, folder):

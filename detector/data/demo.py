@@ -3,12 +3,13 @@
 import shutil
 import tempfile
 from pathlib import Path
-from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from detector.data.formats.annotations import Object
+from detector.data.formats.writers import voc_xml
+from detector.data.records import Boxes
 
 SHAPES = ("circle", "square", "triangle")
 SPLITS = {"train": 192, "val": 48, "test": 48}
@@ -42,7 +43,9 @@ def write_shapes(folder: Path, splits: dict[str, int], seed: int = 0) -> None:
         for name in names:
             image, objects = _scene(random)
             image.save(folder / "JPEGImages" / f"{name}.jpg", quality=90)
-            _xml(f"{name}.jpg", objects).write(folder / "Annotations" / f"{name}.xml")
+            labels = np.array([SHAPES.index(each.name) for each in objects])
+            boxes = Boxes.of(np.zeros(len(objects)), np.array([each.box for each in objects]), labels)
+            (folder / "Annotations" / f"{name}.xml").write_text(voc_xml(f"{name}.jpg", [WIDTH, HEIGHT], boxes, SHAPES))
 
 
 def _scene(random: np.random.Generator) -> tuple[Image.Image, list[Object]]:
@@ -64,18 +67,3 @@ def _scene(random: np.random.Generator) -> tuple[Image.Image, list[Object]]:
             (draw.ellipse if shape == "circle" else draw.rectangle)((x, y, right, bottom), colour)
         objects.append(Object(shape, (x, y, x + side, y + side)))
     return image, objects
-
-
-def _xml(filename: str, objects: list[Object]) -> ElementTree:
-    def add(parent: Element, **values: object) -> None:
-        for tag, value in values.items():
-            SubElement(parent, tag).text = str(value)
-
-    root = Element("annotation")
-    add(root, filename=filename)
-    add(SubElement(root, "size"), width=WIDTH, height=HEIGHT)
-    for name, (x0, y0, x1, y1), *_ in objects:
-        element = SubElement(root, "object")
-        add(element, name=name)
-        add(SubElement(element, "bndbox"), xmin=x0 + 1, ymin=y0 + 1, xmax=x1, ymax=y1)
-    return ElementTree(root)

@@ -96,13 +96,15 @@ class Finder:
             self._fill(found, groups[group], folders, taken)
         # A table whose other paths are right means these too, so their folder is gone.
         exact = {group[:2] for group, folders in homes.items() if folders and group.written}
-        claimed = {*taken, *(path for paths in found for path in paths)}
+        claimed = {*taken}
+        for group in homes:
+            if not _may_repeat(group):
+                claimed.update(path for index, *_ in groups[group] for path in found[index])
         for group, folders in homes.items():
             is_relative = group.written and not re.match(r"/|\w+:", group.written)
-            if all(found[index] for index, *_ in groups[group]) or (is_relative and group.table and group[:2] in exact):
-                continue
-            repeats = group.table and not group.written and split_in(group.table) in (None, "trainval")
-            self._search(found, group, groups[group], folders, taken if repeats else claimed)
+            is_gone = is_relative and group.table and group[:2] in exact
+            if not (is_gone or all(found[index] for index, *_ in groups[group])):
+                self._search(found, group, groups[group], folders, taken if _may_repeat(group) else claimed)
         return found
 
     def _homes(self, group: _Group, names: Names) -> list[str]:
@@ -114,6 +116,8 @@ class Finder:
             places = [os.path.normpath(os.path.join(base, group.written)) for base in (group.folder, *above)]
             if not os.path.isabs(group.written):
                 self._list(places[0])
+            if written[0] == os.path.basename(self.layout.root):  # from the folder above, as darknet's lists are
+                places.append(os.path.join(self.layout.root, *written[1:]))
             tiers = [[place] for place in places]
         if words(group.table):
             tiers.append(self._by_outline.get(_outline((*own, group.table, *written)), []))
@@ -190,6 +194,11 @@ class Finder:
                 paths = [path for path in paths if stem(path) == image_stem(name)] or paths
                 paths = list({os.path.realpath(path): path for path in reversed(paths)}.values())[::-1]
             found[index] = [path for path in paths if path not in taken]
+
+
+def _may_repeat(group: _Group) -> bool:
+    """A table of all the images, or of two splits, names the same ones as the others do."""
+    return bool(group.table) and split_in(group.table) in (None, "trainval")
 
 
 def _is_for_labels(name: str) -> bool:

@@ -11,6 +11,7 @@ from detector.data.formats.split_names import SKIP, SplitNames, Verdict, looks_l
 
 Splits = dict[str, list[Annotation]]
 Lists = Mapping[tuple[str, str], list[Annotation]]  # by the list's path and title
+Place = tuple[str, str, bool]  # an annotation's folder, its table, and whether that is a declared subset
 _TRAINING = {"train", "trainval"}
 
 
@@ -26,8 +27,9 @@ def partition(layout: Layout, reading: Reading, split_map: Sequence[str], tables
         lists = tables
     chosen = _splits_of_lists(lists, names)
     unused = {path for path, _ in lists.keys() - chosen.keys()}
-    reading.problems = [problem for problem in reading.problems if lists is tables or problem.file not in unused]
-    reading.note(sorted(unused), "left out: the lists that are named for splits are used instead", "lists")
+    if lists is not tables:
+        reading.problems = [problem for problem in reading.problems if problem.file not in unused]
+        reading.note(sorted(unused), "left out: the lists that are named for splits are used instead", "lists")
     reading.consulted.update(path for path, _ in chosen)
     splits = _listed(lists, chosen, verdicts, names)
     placed = {each for members in splits.values() for each in members}
@@ -40,25 +42,33 @@ def partition(layout: Layout, reading: Reading, split_map: Sequence[str], tables
 
 def _verdicts(layout: Layout, annotations: Sequence[Annotation], names: SplitNames) -> dict[Annotation, Verdict]:
     """What the names of its subset, its file and folders, and last its image's folders say of each annotation."""
-    by_source = _folder_verdicts(layout, {folder_of(each.source) for each in annotations}, names)
-    places = {(folder_of(each.source), each.table, bool(each.subset)) for each in annotations}
-    titled = {folder for folder, table, _ in places if names.of(table) in _TRAINING}
-    of_place = {}
-    for folder, table, is_subset in places:
-        verdict, split = by_source[folder], names.of(table) if table else None
-        is_overruled = verdict.is_firm and verdict.split not in _TRAINING and not names.stated(table)
-        if split and not (is_overruled and (split in _TRAINING or not is_subset)):
+    places = [(folder_of(each.source), each.table, bool(each.subset)) for each in annotations]
+    of_place = _place_verdicts(layout, set(places), names)
+    verdicts = {each: of_place[place] for each, place in zip(annotations, places, strict=True)}
+    undecided = [each for each, verdict in verdicts.items() if not (verdict.is_firm or verdict.doubt)]
+    folders = {folder_of(each.image) for each in annotations} if undecided else set()
+    by_image = _folder_verdicts(layout, set(filter(layout.holds, folders)), names)
+    if len({(verdict.split, verdict.doubt) for verdict in by_image.values()}) > 1:
+        # One whose image is missing must be in some split to be reported.
+        verdicts |= {each: by_image.get(folder_of(each.image), Verdict("train")) for each in undecided}
+    return verdicts
+
+
+def _place_verdicts(layout: Layout, places: set[Place], names: SplitNames) -> dict[Place, Verdict]:
+    by_folder = _folder_verdicts(layout, {folder for folder, *_ in places}, names)
+    with_train = {folder for folder, table, _ in places if names.of(table) in _TRAINING}
+    verdicts = {}
+    for place in places:
+        folder, table, is_subset = place
+        verdict, split = by_folder[folder], names.of(table)
+        # Tools name a file `train` by default, so a folder that holds its images back wins over that.
+        is_held_back = verdict.is_firm and verdict.split not in _TRAINING and not names.stated(table)
+        is_unclear = looks_like_split(table) or folder in with_train or (is_subset and table.lower() != "default")
+        if split and (not is_held_back or (verdict.split != SKIP and split not in _TRAINING)):
             verdict = Verdict(split, True)
-        elif table and not split and (looks_like_split(table) or folder in titled) and not is_overruled:
-            is_only = len(places) == 1
-            verdict = verdict if is_only else Verdict(doubt=(*layout.parts(folder), table))
-        of_place[folder, table, is_subset] = verdict
-    verdicts = {each: of_place[folder_of(each.source), each.table, bool(each.subset)] for each in annotations}
-    if not any(verdict.is_firm or verdict.doubt for verdict in of_place.values()):
-        inside = {folder for each in annotations if layout.holds(folder := folder_of(each.image))}
-        by_image = _folder_verdicts(layout, inside, names)
-        if len({(verdict.split, verdict.doubt) for verdict in by_image.values()}) > 1:
-            return {each: by_image.get(folder_of(each.image), Verdict("train")) for each in annotations}
+        elif table and is_unclear and not is_held_back and len(places) > 1:
+            verdict = Verdict(doubt=(*layout.parts(folder), table))
+        verdicts[place] = verdict
     return verdicts
 
 

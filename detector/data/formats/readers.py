@@ -83,7 +83,7 @@ def account(layout: Layout, reading: Reading, annotations: Iterable[Annotation])
         masks = [path for path in bare if loose(stem(path)) in labelled and is_mask(path, layout)]
         files.update(dict.fromkeys(masks, "a mask"))
         if not layout.only:
-            message = "left out: it has no annotation, or is in no split"
+            message = "left out: it has no annotation, or no split names it"
             reading.note([path for path in bare if files[path] == _UNLABELLED], message, "images")
     return files | layout.unlisted
 
