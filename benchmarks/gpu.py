@@ -83,10 +83,10 @@ def waiting_checks(base: Settings) -> Iterator[Check]:
     for task, changes in TASKS.items():
         with speed.training(make_plan(dataclasses.replace(base, task=task, **changes))) as trainer:
             images = np.arange(trainer.batch_size)
-            trainer.step(images, trainer.share(0)(images))  # the first makes the optimiser's state
+            trainer.step(trainer.loader(0)(images))  # the first makes the optimiser's state
             with warnings.catch_warnings(record=True, action="always") as caught:
                 torch.cuda.set_sync_debug_mode("warn")
-                trainer.step(images, trainer.share(0)(images))
+                trainer.step(trainer.loader(0)(images))
                 torch.cuda.set_sync_debug_mode("default")
         waits = sum("synchronizing CUDA" in str(each.message) for each in caught)
         yield f"{task}: waits for the GPU in a step", waits, 0

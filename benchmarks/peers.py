@@ -19,8 +19,8 @@ from detector.config.source import Source
 from detector.data.dataset import open_dataset
 from detector.data.splits import training_splits
 from detector.model.weights import find_weights
+from detector.runtime.context import RankContext
 from detector.runtime.hardware import set_up
-from detector.runtime.launch import RankContext
 
 TITLES = {
     "ours": "detector",

@@ -21,7 +21,7 @@ from detector.config.settings import Settings
 from detector.data.loading.sampler import epoch_batches
 from detector.features.fill import checked_digests, keep_on_device, make_datasets
 from detector.features.frozen import FrozenBackbone
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 from detector.runtime.runtime import Runtime
 from detector.training.plan import Plan, make_plan
 from detector.training.train import first_model
@@ -44,7 +44,7 @@ def fill(settings: Settings, images: int) -> None:
         shapes = [model.resize_policy.shape(*size) for size in records.sizes.tolist()]
         checked_digests(records.paths.tolist(), runtime)
         before, started = bare_seconds(model, shapes[::4], dtype), time.monotonic()
-        make_datasets([records], FrozenBackbone(model, dtype, runtime.device), runtime, flip=True)
+        make_datasets([records], FrozenBackbone(model, dtype, runtime.device), runtime, training=True)
         ours = time.monotonic() - started
         bare = 4 * (before + bare_seconds(model, shapes[2::4], dtype))
     views = 2 * len(records)
@@ -72,9 +72,9 @@ def training(plan: Plan) -> Iterator[Trainer]:
     """A trainer that is ready for steps, and writes nothing."""
     with Runtime(plan.settings, RankContext(quiet=True)) as runtime:
         frozen = FrozenBackbone(first_model(plan).to(runtime.device), runtime.hardware.backbone_dtype, runtime.device)
-        (samples,) = make_datasets([plan.train], frozen, runtime, flip=True)
+        (samples,) = make_datasets([plan.train], frozen, runtime, training=True)
         keep_on_device([samples], runtime)
-        trainer = Trainer(plan.settings, samples, samples, frozen, runtime, journal=None)
+        trainer = Trainer(plan.settings, samples, samples, frozen, runtime)
         trainer.calibrate()
         yield trainer
 
@@ -83,14 +83,15 @@ def step_beside_memory(title: str, plan: Plan, steps: int) -> float:
     """Images a second with the loader. It takes turns with the same steps from memory, as a machine's speed drifts."""
     with training(plan) as trainer:
         device, samples, loaded, in_memory = trainer.runtime.device, trainer.train, [], []
-        order = epoch_batches(samples.shapes[: len(samples)], _BATCH_SIZE, 0, 0)[: _WARM_UP + steps]
+        order = epoch_batches(samples.image_shapes, _BATCH_SIZE, 0, 0)[: _WARM_UP + steps]
         held = [
-            ([each.to(device) for each in microbatches], real) for microbatches, real in map(trainer.share(0), order)
+            batch._replace(microbatches=[each.to(device) for each in batch.microbatches])
+            for batch in map(trainer.loader(0), order)
         ]
         for _ in range(_TURNS):
-            in_memory.append(images_per_second(trainer.step, zip(order, held, strict=True), device))
-            with trainer.loading(0, order) as shares:
-                loaded.append(images_per_second(trainer.step, zip(order, shares, strict=True), device))
+            in_memory.append(images_per_second(trainer.step, zip(held), device))
+            with trainer.loading(0, order) as batches:
+                loaded.append(images_per_second(trainer.step, zip(batches), device))
     ours, floor = median(loaded), median(in_memory)
     print(f"{title}: {ours:.1f} images/s, in memory {floor:.1f}, {ours / floor:.0%}", flush=True)
     return ours
@@ -101,7 +102,7 @@ def unfrozen_step(settings: Settings, steps: int) -> None:
     ours, device = step_beside_memory("unfrozen step", plan, steps), torch.device(settings.device)
     model = faster_rcnn.build(plan.weights, len(plan.train.classes), slim=False)
     model.to(device, memory_format=torch.channels_last)
-    optimiser = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     held = [
         (
             [image.to(device) for image in images],
@@ -109,7 +110,7 @@ def unfrozen_step(settings: Settings, steps: int) -> None:
         )
         for images, targets in itertools.islice(faster_rcnn.batches(plan.train, _BATCH_SIZE), _WARM_UP + steps // 8)
     ]
-    theirs = images_per_second(partial(faster_rcnn.step, model, optimiser), held, device)
+    theirs = images_per_second(partial(faster_rcnn.step, model, optimizer), held, device)
     print(f"torchvision Faster R-CNN, in memory: {theirs:.1f} images/s; ours is {ours / theirs:.1f} times that")
 
 

@@ -2,12 +2,14 @@
 
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from detector import __version__
 from detector.utils.errors import Stopped, TrainingError, UserError
 from detector.utils.garbage import collect_garbage_rarely
+from detector.utils.progress import say
 from slurm.errors import SlurmError
 
 # Each is a module of jobs/commands, imported only when it is called.
@@ -61,9 +63,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(error, 2)
     except TrainingError as error:
         return _fail(error, 1)
-    except BrokenPipeError:  # as in `detector logs RUN | head`
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        # `logs RUN | head` got what it asked for. Any other command may have been cut short of its work.
+        return 0 if command == "logs" else 128 + signal.SIGPIPE
     except OSError as error:
         if not error.filename:
             raise
@@ -73,5 +76,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: object, code: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    say(f"error: {message}")
     return code

@@ -1,14 +1,8 @@
 """How a run is doing, from its own files and from Slurm. Imports nothing heavy: `status` must be quick."""
 
-import hashlib
-import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from detector.runs.folder import RunFolder, State
-from detector.utils.errors import UserError
-from detector.utils.files import write_file
 from detector.utils.lease import current_holder
 from slurm import commands
 from slurm.jobfolder import JobFolder
@@ -62,32 +56,6 @@ def run_state(run: RunFolder) -> RunState:
     elif job.state in _ENDINGS:
         state, message = _ENDINGS[job.state], f"Slurm says {job.state}"
     else:
-        advice = "Out of memory. Resume with more --mem or fewer --workers.\n" * (job.state == "OUT_OF_MEMORY")
+        advice = "Out of memory. Resume with more --mem or fewer --workers.\n" if job.state == "OUT_OF_MEMORY" else ""
         state, message = "failed", advice + (folder.failure(job_id) or f"Slurm says {job.state}")
     return RunState(state, job_id, status.step, status.total_steps, job.restarts if job else 0, message)
-
-
-def refuse_if_queued(run: RunFolder) -> None:
-    """A job that waits in the queue holds no lease yet, but the run is its own."""
-    if run.config.exists() and (state := run_state(run)).job_id and state.is_active:
-        raise UserError(
-            f"{run.path} belongs to job {state.job_id}, which is {state.state}. Wait, or `detector cancel` it."
-        )
-
-
-def _register() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "detector" / "runs"
-
-
-def remember(run: RunFolder) -> None:
-    with suppress(OSError):  # a full or read-only home folder must not stop a run
-        write_file(_register() / hashlib.sha256(bytes(run.path)).hexdigest()[:32], bytes(run.path))
-
-
-def recent_runs(most: int = 20) -> list[RunFolder]:
-    """Those under runs/ and those started anywhere by this user, newest first."""
-    paths = {Path(os.fsdecode(entry.read_bytes())) for entry in _register().glob("[!.]*")} | set(
-        Path("runs").absolute().glob("*")
-    )
-    runs = [run for run in map(RunFolder, paths) if os.path.isfile(run.config)]
-    return sorted(runs, key=lambda run: -run.config.stat().st_mtime)[:most]

@@ -15,7 +15,7 @@ def run(command: str) -> int:
         python = str(environment / "bin" / "python")  # which `make` set up, though it was not activated
         os.execv(python, [python, *sys.argv])
     sys.path[0] = str(root)
-    from jobs.cli import main
+    from detector_cli import main
 
     return main([command, *sys.argv[1:]])
 

@@ -1,5 +1,6 @@
 """The folder of a job's script, logs and code, and what it tells of the job when Slurm no longer does."""
 
+import itertools
 import os
 import re
 import uuid
@@ -41,9 +42,10 @@ def publish(path: Path, content: bytes, replace: bool = True) -> None:
 class JobFolder:
     path: Path
 
-    @property
-    def code(self) -> Path:
-        return self.path / "code"
+    def unused_code_folder(self) -> Path:
+        """Each job gets its own copy of the code, so that nothing is ever deleted here."""
+        names = (f"code-{number}" if number > 1 else "code" for number in itertools.count(1))
+        return next(path for path in map(self.path.joinpath, names) if not os.path.lexists(path))
 
     def log(self, job_id: str, rank: int = 0) -> Path:
         return self.path / f"{job_id}_{rank}_log.out"
@@ -57,9 +59,13 @@ class JobFolder:
 
     def record(self) -> JobRecord | None:
         """The latest job submitted from this folder."""
-        with suppress(FileNotFoundError):
-            return msgspec.json.decode((self.path / "job.json").read_bytes(), type=JobRecord)
-        return None
+        path = self.path / "job.json"
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=JobRecord)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except msgspec.DecodeError:
+            raise SlurmError(f"{path} is not the record of a job, and would be overwritten. Move it away.") from None
 
     def restarts(self, job_id: str) -> int:
         return max((int(path.name.split(".")[2]) for path in self.path.glob(f".{job_id}.*.started")), default=0)

@@ -131,7 +131,7 @@ def head(node: Node, folder: Path, allocation: Allocation | None = None) -> Iter
         with chdir(Path(__file__).parent.parent):
             ray.init(
                 f"{node.address}:{port}",
-                _node_ip_address=node.address,
+                _node_ip_address=node.address,  # no public way says which of a node's addresses is ours
                 log_to_driver=False,
                 logging_level=logging.ERROR,
             )

@@ -1,5 +1,6 @@
 """Putting a function in the queue, through submitit."""
 
+import importlib
 import os
 import re
 import shlex
@@ -7,7 +8,6 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 import submitit
@@ -29,6 +29,7 @@ class _Executor(submitit.SlurmExecutor):
         return 1  # a script can be written where there is no Slurm
 
     def script(self) -> str:
+        # submitit has no public way to see a script without submitting it. Its version is pinned for this.
         return self._make_submission_file_text(self._submitit_command_str, "")
 
 
@@ -52,6 +53,8 @@ class Submission:
                 f"Slurm cannot keep logs under {str(folder)!r}. Choose a folder without \\, %j, %t, %a or line breaks."
             )
         self.folder, self.request, self.profile = JobFolder(folder), request, profile
+        self.folder.record()  # refuses a file of that name that is not ours
+        self._code = self.folder.unused_code_folder()
         shares = request.gpus or ranks_without_gpus
         layout = (1, shares) if one_task_a_node else (shares, 1)
         limit = _partition_limit(request.partition or profile.partition) if ask_slurm else ""
@@ -68,7 +71,7 @@ class Submission:
         )
         logs = str(self.folder.path).replace("%", "%%")
         exports = [f"export {key}={shlex.quote(value)}" for key, value in environment.items()]
-        exports.append(f"export PYTHONPATH={shlex.quote(str(self.folder.code))}${{PYTHONPATH:+:$PYTHONPATH}}")
+        exports.append(f"export PYTHONPATH={shlex.quote(str(self._code))}${{PYTHONPATH:+:$PYTHONPATH}}")
         executor.update_parameters(
             job_name=re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII),
             wckey=None,
@@ -104,13 +107,9 @@ class Submission:
 
         Returns the job id.
         """
-        shutil.rmtree(self.folder.code, ignore_errors=True)
         for package in packages:
-            spec = find_spec(package)
-            assert spec and spec.origin
-            shutil.copytree(
-                Path(spec.origin).parent, self.folder.code / package, ignore=shutil.ignore_patterns("__pycache__")
-            )
+            (source,) = importlib.import_module(package).__path__
+            shutil.copytree(source, self._code / package, ignore=shutil.ignore_patterns("__pycache__"))
         try:
             with self._environment():
                 job = self._executor.submit(Task(work, self.folder, self.profile, self.request.gpus))

@@ -102,7 +102,7 @@ def test_every_link_leads_somewhere():
 def test_installed_outside_the_checkout(source, offline, shapes, tmp_path):
     project = tmp_path / "project"
     project.mkdir()
-    for name in ("detector", "slurm", "jobs", "pyproject.toml", "README.md", "LICENSE"):
+    for name in ("detector", "slurm", "jobs", "detector_cli.py", "pyproject.toml", "README.md", "LICENSE"):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, project / name)
     venv.create(tmp_path / "venv")
     python, pip = tmp_path / "venv/bin/python", [sys.executable, "-m", "pip", "--quiet"]

@@ -11,7 +11,7 @@ from helpers import plain_iou, records_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detector.data.loading.dataset import collate
+from detector.data.loading.batch import collate
 from detector.data.loading.sampler import epoch_batches, rank_microbatches
 from detector.data.transforms.pixels import cut_views
 from detector.data.transforms.views import ResizePolicy, View, zoomed

@@ -8,6 +8,7 @@ import torch
 from helpers import TINY, assert_identical, ok
 
 from detector.config.settings import Settings
+from detector.config.values import with_values
 from detector.data.loading.dataset import Augmentation, DetectionDataset
 from detector.features.store import FeatureStore
 from detector.runtime.hardware import Hardware
@@ -38,7 +39,9 @@ def test_features_that_fit_on_the_device_are_read_once_and_change_nothing(shapes
 )
 def test_a_pass_never_reads_a_value_back_from_its_device(shapes, changes):
     # A meta tensor has no values, so it refuses whatever would make the host wait for a GPU.
-    plan = make_plan(Settings(data=(str(shapes),), backbone="resnet18", image_size=64, unfreeze="all", **changes))
+    plan = make_plan(
+        with_values(Settings(data=(str(shapes),), backbone="resnet18", image_size=64, unfreeze="all"), changes)
+    )
     model, meta = first_model(plan).to("meta"), torch.device("meta")
     records = plan.train[model.task.chosen(plan.train)]
     samples = DetectionDataset(records, model.resize_policy, [""] * len(records))

@@ -7,7 +7,7 @@ from measure import detector
 from contenders import IMAGE_SIZE, Contest
 from detector.config.settings import Compute
 from detector.inference.evaluate import evaluate_saved
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 
 
 def compete(contest: Contest) -> Iterator[tuple[float, float]]:

@@ -17,8 +17,8 @@ from torchvision.transforms import Normalize
 from contenders import MEAN, SCORED_AT, STD, Contest, resnet18
 from detector.config.settings import Compute
 from detector.data.records import Records
+from detector.runtime.context import RankContext
 from detector.runtime.hardware import set_up
-from detector.runtime.launch import RankContext
 
 _SIDE = 352
 _UPSAMPLE = [-1, 1, "nn.Upsample", [None, 2, "nearest"]]

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from detector.config.code import WithCode
+from detector.config.fields import setting
+
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class Source(WithCode):
     """Where the labelled images are."""
 
-    data: tuple[str, ...] = ()
-    """A folder or annotation file, `demo`, `voc2007` or `voc2012`. Several are combined."""
+    data: tuple[str, ...] = setting((), code=True)
+    """A folder or annotation file, `demo`, `voc2007`, `voc2012` or your own FILE.py:function. Several are combined."""
     format: Literal["auto", "voc", "coco", "yolo", "csv", "labelme", "cvat", "course"] = "auto"
     """Needed only where a folder holds more than one format."""
     split_map: tuple[str, ...] = ()

@@ -9,17 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
+from detector.config.code import is_code
 from detector.config.source import Source
 from detector.data.demo import demo_folder
 from detector.data.digests import image_digests
 from detector.data.downloads import ARCHIVES, voc_folder
-from detector.data.formats.annotations import Problem, refuse
+from detector.data.formats.annotations import Problem, Reading, refuse
 from detector.data.formats.classes import class_ids, class_labels, declared_ids
-from detector.data.formats.layout import split_in, split_name, stem, words
+from detector.data.formats.layout import Layout, split_in, split_name, stem, words
 from detector.data.formats.packing import pack, sound_splits
 from detector.data.formats.readers import account, read_folder
 from detector.data.formats.split_names import SKIP, SplitNames, looks_like_split, question
 from detector.data.images import is_image
+from detector.data.own import LISTING_SUFFIX, read_function, read_listing
 from detector.data.records import Records, merged_classes
 from detector.utils.errors import UserError
 from detector.utils.garbage import no_garbage_collection
@@ -71,7 +73,9 @@ class Dataset:
 
 def absolute(data: tuple[str, ...]) -> tuple[str, ...]:
     """The same data, however the working folder changes. A real folder wins over a built-in name."""
-    return tuple(name if name in NAMED_DATA and not Path(name).exists() else _resolved(name) for name in data)
+    return tuple(
+        name if is_code(name) or (name in NAMED_DATA and not Path(name).exists()) else _resolved(name) for name in data
+    )
 
 
 def _resolved(name: str) -> str:
@@ -90,15 +94,14 @@ def open_dataset(source: Source, cache: Path, with_images: bool = True) -> Datas
 
 
 def _open_one(name: str, source: Source, cache: Path, with_images: bool) -> Dataset:
-    path = demo_folder(cache) if name == "demo" else voc_folder(name, cache) if name in ARCHIVES else Path(name)
-    found_format, layout, reading = read_folder(path, source)
+    found_format, layout, reading = _read(name, source, cache)
     members = sound_splits(reading, with_images)
     annotations = list(dict.fromkeys(each for split in members.values() for each in split))
     classes, labels = class_labels(reading, annotations, layout)
     splits = pack(members, classes, labels, reading.problems, with_images, source.resized)
     first_ids = collections.ChainMap(*class_ids(declared_ids(reading, annotations), classes))
     category_ids = {split: _agreed(class_ids(declared_ids(reading, each), classes)) for split, each in members.items()}
-    files = account(layout, reading, annotations)
+    files = account(layout, reading, annotations) if layout else {}
     return Dataset(
         found_format,
         classes,
@@ -110,6 +113,15 @@ def _open_one(name: str, source: Source, cache: Path, with_images: bool) -> Data
         with_images,
         files,
     )
+
+
+def _read(name: str, source: Source, cache: Path) -> tuple[str, Layout | None, Reading]:
+    if is_code(name):
+        return "own", None, read_function(source.own_code(name), cache)
+    if name.endswith(LISTING_SUFFIX):
+        return "own", None, read_listing(Path(name))
+    path = demo_folder(cache) if name == "demo" else voc_folder(name, cache) if name in ARCHIVES else Path(name)
+    return read_folder(path, source)
 
 
 def _agreed(declarations: list[dict[str, int]]) -> dict[str, int]:

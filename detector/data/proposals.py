@@ -45,8 +45,8 @@ def selective_search(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 class SearchCache:
     """Selective search's regions, kept by image content."""
 
-    def __init__(self, cache: Path) -> None:
-        self.folder = cache / "selective-search-1"
+    def __init__(self, cache: Path, pixel_range: tuple[float, float] | None) -> None:
+        self.folder = cache / "selective-search-1" / ("{:g}-{:g}".format(*pixel_range) if pixel_range else "")
 
     def path(self, digest: str) -> Path:
         return self.folder / f"{digest}.npy"

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from detector.config.settings import TrainConfig
 from detector.utils.files import PARTIAL_SUFFIX, read_limited, write_file, write_json
 from detector.utils.lease import Heartbeat, JobIsAlive, is_alive, this_process
 
@@ -31,6 +32,12 @@ class Entry:
     size: int
     last_used: float
     users: list[str]
+
+
+def backbone_name(settings: TrainConfig) -> str:
+    """In a store's key. An own backbone goes by its code, wherever that lies."""
+    own = settings.code.get(settings.backbone)
+    return f"{own.name} {own.digest}" if own else settings.backbone
 
 
 def store_folder(cache: Path, cache_key: Mapping[str, Any]) -> Path:

@@ -1,4 +1,4 @@
-"""From records to samples: check the images, then fill the feature store with all ranks together."""
+"""From records to datasets: check the images, then fill the feature store with all ranks together."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ from detector.utils.errors import UserError
 from detector.utils.files import as_text, describe, replacing
 from detector.utils.progress import byte_size
 
-Shard = tuple[int, np.ndarray]  # which split, and which of its entries
+Shard = tuple[int, np.ndarray]  # which split, and which of its rows
 
 _BATCHES_PER_SHARD = 4
 _ROUNDS = 3
@@ -36,26 +36,29 @@ _RESIDENT_SHARE = 1 / 3  # of a GPU's free memory; the rest is for the model
 
 
 def make_datasets(
-    splits: Sequence[Records], frozen: FrozenBackbone, runtime: Runtime, flip: bool = False
+    splits: Sequence[Records], frozen: FrozenBackbone, runtime: Runtime, training: bool = False
 ) -> list[DetectionDataset]:
-    """The splits as the model's task takes them, with their features stored unless the session streams.
+    """The splits as the model's task takes them, with their features stored unless the run streams.
 
-    With `flip`, the first split gets mirror images too.
+    With `training`, the first split is learned from: it may get mirror images, and is not stored under --augment.
     """
-    model = frozen.model
+    model, settings = frozen.model, frozen.model.config.settings
     splits = [_chosen(records, model, runtime) for records in splits]
     digests = iter(checked_digests([path for records in splits for path in records.paths.tolist()], runtime))
-    samples: list[StoredDataset] = []
+    datasets: list[StoredDataset] = []
     for records in splits:
         mine = [next(digests) for _ in range(len(records))]
-        prepared = model.task.prepared(records, PrepareContext(runtime.cache, mine, runtime.share))
-        samples.append(StoredDataset(prepared, model.resize_policy, mine, flip and not samples))
+        prepared = model.task.prepared(
+            records, PrepareContext(runtime.cache, mine, model.config.pixel_range, runtime.share)
+        )
+        datasets.append(StoredDataset(prepared, model.resize_policy, mine, training and settings.flip and not datasets))
     if model.cut and not runtime.streaming:
-        store = _filled_store(samples, frozen, runtime)
+        stored = datasets[1:] if training and settings.augment else datasets
+        store = _filled_store(stored, frozen, runtime)
         warning_is_due = torch.tensor(runtime.comm.is_main and not runtime.context.quiet).share_memory_()
-        for each in samples:
+        for each in stored:
             each.store, each.warning_is_due = store, warning_is_due
-    return list(samples)
+    return list(datasets)
 
 
 def keep_on_device(splits: Sequence[DetectionDataset], runtime: Runtime) -> None:
@@ -75,7 +78,7 @@ def keep_on_device(splits: Sequence[DetectionDataset], runtime: Runtime) -> None
 
 
 def _shards_in_use(store: FeatureStore, splits: Sequence[DetectionDataset]) -> set[Path]:
-    return {store.path_of(key) for samples in splits for key in samples.keys.tolist()}
+    return {store.path_of(key) for dataset in splits for key in dataset.keys.tolist()}
 
 
 def _chosen(records: Records, model: Model, runtime: Runtime) -> Records:
@@ -126,11 +129,11 @@ def _filled_store(splits: Sequence[DetectionDataset], frozen: FrozenBackbone, ru
 def _missing_shards(splits: Sequence[DetectionDataset], store: FeatureStore, batch_size: int) -> list[Shard]:
     store.scan()
     shards = []
-    for number, samples in enumerate(splits):
-        missing = np.flatnonzero(~store.holds(samples.keys))
-        missing = missing[np.argsort(missing % len(samples), kind="stable")]  # each image beside its mirror image
-        size = 1 if samples.resize_policy.fit == "regions" else _BATCHES_PER_SHARD * batch_size
-        shards += [(number, entries) for entries in microbatches(missing, samples.shapes, size)]
+    for number, dataset in enumerate(splits):
+        missing = np.flatnonzero(~store.holds(dataset.keys))
+        missing = missing[np.argsort(dataset.rows.image[missing], kind="stable")]  # each image beside its mirror image
+        size = 1 if dataset.resize_policy.fit == "regions" else _BATCHES_PER_SHARD * batch_size
+        shards += [(number, rows) for rows in microbatches(missing, dataset.shapes, size)]
     # Jobs that fill one store at once go through it in different orders, and so share the work.
     return [shards[index] for index in np.random.default_rng().permutation(len(shards))]
 
@@ -138,12 +141,14 @@ def _missing_shards(splits: Sequence[DetectionDataset], store: FeatureStore, bat
 def _stored_size(shards: list[Shard], splits: Sequence[DetectionDataset], frozen: FrozenBackbone) -> float:
     size = 0.0
     for number in {number for number, _ in shards}:
-        samples, missing = splits[number], np.concatenate([entries for split, entries in shards if split == number])
-        by_crops = samples.resize_policy.fit == "regions"
-        views = samples.region_counts[missing].clip(1).sum() if by_crops else len(missing)
+        dataset, missing = splits[number], np.concatenate([rows for split, rows in shards if split == number])
+        by_crops = dataset.resize_policy.fit == "regions"
+        views = dataset.region_counts[dataset.rows.image[missing]].clip(1).sum() if by_crops else len(missing)
         # Every shape has about the area of the commonest.
-        typical = np.argmax(samples.shapes == np.bincount(samples.shapes[missing]).argmax())
-        size += views * frozen.stored_bytes(samples.resize_policy.shape(*samples.records.sizes[typical]))
+        typical = np.argmax(dataset.shapes == np.bincount(dataset.shapes[missing]).argmax())
+        size += views * frozen.stored_bytes(
+            dataset.resize_policy.shape(*dataset.records.sizes[dataset.rows.image[typical]])
+        )
     return size
 
 
@@ -155,7 +160,7 @@ def _prepare_to_fill(
     runtime: Runtime,
 ) -> None:
     """Refuse a store that cannot be written or lacks the room."""
-    views, size = sum(len(entries) for _, entries in shards), _stored_size(shards, splits, frozen)
+    views, size = sum(len(rows) for _, rows in shards), _stored_size(shards, splits, frozen)
     try:
         label(store.folder, frozen.cache_key)
         free = shutil.disk_usage(store.folder).free
@@ -174,7 +179,7 @@ def _prepare_to_fill(
 
 
 def _why_still_missing(shards: list[Shard], splits: Sequence[DetectionDataset], store: FeatureStore) -> str:
-    wanted = {store.shard_path(splits[number].keys[entries].tolist()) for number, entries in shards}
+    wanted = {store.shard_path(splits[number].keys[rows].tolist()) for number, rows in shards}
     if blocked := sorted(wanted & store.unreadable.keys()):
         return f"{blocked[0]}: {store.unreadable[blocked[0]]}. Make it readable, delete it, or choose another --cache."
     return f"Features keep vanishing from {store.folder}. Choose another --cache."
@@ -184,11 +189,11 @@ def _read(
     splits: Sequence[DetectionDataset], store: FeatureStore, shard: Shard
 ) -> tuple[list[bytes], list[int], Tensor | None]:
     """A shard's keys, each entry's number of views, and their pixels; no pixels if another job has written it."""
-    samples, entries = splits[shard[0]], shard[1]
-    keys = samples.keys[entries].tolist()
+    dataset, rows = splits[shard[0]], shard[1]
+    keys = dataset.keys[rows].tolist()
     if store.shard_path(keys).exists():
         return keys, [], None
-    pixels = samples.pixels_of(entries)
+    pixels = dataset.pixels_of(rows)
     return keys, [len(each) for each in pixels], torch.cat(pixels)
 
 
@@ -221,7 +226,7 @@ def _fill(
         for start in range(0, len(shards), comm.size):
             if entries := next(computed, None):
                 with suppress(FileNotFoundError):  # the store was deleted under the write; the next round makes up
-                    store.write(*entries)  # here, so that no lane waits for the disk
+                    store.write(*entries)  # here, so that no compute thread waits for the disk
             runtime.stop_if_asked()
             done += sum(len(images) for _, images in shards[start : start + comm.size])
             advance(done)

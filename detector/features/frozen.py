@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from detector.data.loading.dataset import Batch
+from detector.data.loading.batch import Batch
+from detector.features.cache import backbone_name
 from detector.tasks.model import Model
 
 
@@ -32,9 +33,9 @@ class FrozenBackbone:
             model.backbone.std,
             *model.backbone.stages[: model.cut].state_dict().values(),
         ):
-            digest.update(tensor.cpu().contiguous().numpy().data)
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
         return {
-            "backbone": model.config.settings.backbone,
+            "backbone": backbone_name(model.config.settings),
             "weights": digest.hexdigest(),
             "frozen_stages": model.cut,
             "maps": len(model.backbone.channels),

@@ -14,7 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from detector.data.loading.dataset import Augmentation, Batch, DetectionDataset
+from detector.data.loading.batch import Batch
+from detector.data.loading.dataset import Augmentation, DetectionDataset
 from detector.features.cache import SHARD_SUFFIX, shard_files
 from detector.utils.files import as_text, describe, write_file
 from detector.utils.progress import say

@@ -23,10 +23,10 @@ def split_tensors(model: Model, records: Records, runtime: Runtime) -> dict[str,
     if model.resize_policy.fit == "whole" and not model.pooled:  # maps must have one shape to make one tensor
         model.resize_policy = dataclasses.replace(model.resize_policy, fit="square")
     frozen = FrozenBackbone(model.to(runtime.device), runtime.hardware.backbone_dtype, runtime.device)
-    (samples,) = make_datasets([records], frozen, runtime)
+    (dataset,) = make_datasets([records], frozen, runtime)
     rows: list[dict[str, Tensor]] = []
-    for index in range(len(samples)):
-        batch = frozen.encode(samples.batch(np.array([index])))
+    for index in range(len(dataset)):
+        batch = frozen.encode(dataset.batch(np.array([index])))
         features = batch.inputs[-1].flatten(1) if model.pooled else batch.inputs[-1]
         row = {"features": features, "image": torch.full((len(features),), index), **model.task.targets(batch)}
         rows.append(
@@ -36,7 +36,7 @@ def split_tensors(model: Model, records: Records, runtime: Runtime) -> dict[str,
             }
         )
     tensors = {name: _joined([row[name] for row in rows], NOTHING if name == "labels" else 0) for name in rows[0]}
-    return tensors | {"classes": list(model.classes), "paths": samples.records.paths.tolist()}
+    return tensors | {"classes": list(model.classes), "paths": dataset.records.paths.tolist()}
 
 
 def _joined(parts: list[Tensor], fill: int) -> Tensor:

@@ -11,7 +11,7 @@ from detector.features.fill import make_datasets
 from detector.features.frozen import FrozenBackbone
 from detector.inference.scoring import metrics_of, run_over
 from detector.inference.subject import Subject
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 from detector.runtime.runtime import Runtime
 from detector.tasks.model import Model
 from detector.utils.errors import Stopped, UserError
@@ -32,7 +32,7 @@ def evaluate_saved(
 ) -> tuple[Evaluation, dict[str, Any]]:
     """Every rank calls this. Returns what the model found, and its metrics."""
     with Runtime(settings, context) as runtime:
-        model = Model.load(path).to(runtime.device)
+        model = Model.load(path, settings.trust_code).to(runtime.device)
         unknown = [
             name for name, at in zip(records.classes, positions(records.classes, model.classes), strict=True) if at < 0
         ]
@@ -44,16 +44,16 @@ def evaluate_saved(
             FrozenBackbone(model, runtime.hardware.backbone_dtype, runtime.device),
             model.config.min_score,
         )
-        (samples,) = make_datasets([records.with_classes(model.classes)], frozen, runtime)
-        scored = run_over(samples, frozen, runtime, show=True)
+        (dataset,) = make_datasets([records.with_classes(model.classes)], frozen, runtime)
+        scored = run_over(dataset, frozen, runtime, show=True)
         if scored is None:
             raise Stopped
-        metrics = runtime.comm.from_main(lambda: metrics_of(scored, samples, model, min_score))
+        metrics = runtime.comm.from_main(lambda: metrics_of(scored, dataset, model, min_score))
         notes = [f"Left out, as the model does not know them: {', '.join(unknown)}"] if unknown else []
-        if unused := len(records) - len(samples):
+        if unused := len(records) - len(dataset):
             notes.append(f"The {model.config.settings.task} task cannot use {unused} of the {len(records)} images.")
-        metrics = {"images": len(samples), **metrics, "left_out_classes": unknown, "notes": notes + runtime.notes}
-        return Evaluation(model, samples.records, scored.detections, min_score), metrics
+        metrics = {"images": len(dataset), **metrics, "left_out_classes": unknown, "notes": notes + runtime.notes}
+        return Evaluation(model, dataset.records, scored.detections, min_score), metrics
 
 
 def evaluate_subject(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.config.settings import number
-from detector.data.loading.dataset import collate
+from detector.data.loading.batch import collate
 from detector.data.records import Boxes
 from detector.data.transforms.views import ASPECT_STEP, MOST_ASPECT_STEPS, ResizePolicy, View
 from detector.inference.postprocess import LEAST_SCORE, NMS_IOU
@@ -123,7 +123,7 @@ def _ending_graph(model: Model) -> str:
         triples = NonMaxSuppression(one_image, tables, most, iou, least) kept = Gather<axis = 1>(triples, two)
         kept_scores = Gather(raw_scores, kept) found = Shape(kept) count = Min(found, most)
         best, order = TopK(kept_scores, count) rows = Gather(kept, order)"""
-    if model.task.one_each:
+    if model.task.skips_nms:
         choose = "count = Size(raw_scores) rows = Range(zero, count, one)"
     return f"""{_HEADER}
     ending (float[k, 4] raw_boxes, float[k] raw_scores, int64[k] raw_labels, float[4] scale, float[4] origin,
@@ -163,7 +163,7 @@ def chained(*graphs: onnx.ModelProto | str) -> onnx.ModelProto:
 
 
 def export_onnx(model: Model, path: Path) -> None:
-    if model.config.settings.proposals != "learned":
+    if model.task.takes_regions:
         raise UserError(
             "This model needs regions from outside, which an ONNX graph cannot make. Export one with learned proposals."
         )

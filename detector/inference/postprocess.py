@@ -4,7 +4,7 @@ import numpy as np
 from torchvision.ops import batched_nms
 
 from detector.config.settings import number
-from detector.data.loading.dataset import Batch
+from detector.data.loading.batch import Batch
 from detector.evaluation.detections import Detections
 from detector.tasks.base import Candidates, Output
 from detector.tasks.model import Model
@@ -27,7 +27,7 @@ def detect(model: Model, output: Output, batch: Batch, images: np.ndarray, sizes
     parts, candidates = [], [column.cpu() for column in model.task.candidates(output, batch)]
     for image, size, view, *columns in zip(images, sizes, batch.views, *candidates, strict=True):
         found = Candidates(*columns)
-        found = found if model.task.one_each else nms(found, number(model.config.settings.max_detections))
+        found = found if model.task.skips_nms else nms(found, number(model.config.settings.max_detections))
         boxes = view.to_image(found.boxes.numpy()).clip(0, np.tile(size, 2))
         parts.append(Detections(np.full(len(boxes), image), boxes, found.scores.double().numpy(), found.labels.numpy()))
     return Detections.joined(parts)

@@ -14,6 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from detector.config.settings import Compute
+from detector.config.tasks import RegionSettings, task_settings
+from detector.data.arrays import as_array
 from detector.data.images import (
     UNREADABLE,
     PixelRange,
@@ -24,7 +26,8 @@ from detector.data.images import (
     upright_rgb,
     why_unreadable,
 )
-from detector.data.loading.dataset import collate, input_views
+from detector.data.loading.batch import collate
+from detector.data.loading.dataset import input_views
 from detector.data.loading.sampler import microbatches
 from detector.data.proposals import ProposalFile
 from detector.data.records import Boxes, Records
@@ -34,8 +37,8 @@ from detector.data.walk import walk_files
 from detector.evaluation.detections import Detections
 from detector.features.frozen import FrozenBackbone
 from detector.inference.postprocess import detect
-from detector.runtime.hardware import set_up
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
+from detector.runtime.hardware import Hardware, choose_hardware
 from detector.runtime.parallel import parallel_map
 from detector.tasks.model import Model
 from detector.utils.errors import UserError
@@ -70,8 +73,8 @@ class _Input:
 
 
 class Detector:
-    def __init__(self, model: Model, settings: Compute, context: RankContext | None = None) -> None:
-        self.hardware = set_up(settings, context or RankContext())
+    def __init__(self, model: Model, hardware: Hardware) -> None:
+        self.hardware = hardware
         self.model = model.to(self.hardware.device).eval()
         self._frozen = FrozenBackbone(model, self.hardware.backbone_dtype, self.hardware.device)
 
@@ -81,9 +84,13 @@ class Detector:
         run: str | os.PathLike,
         device: Literal["auto", "cpu", "cuda", "mps"] = "auto",
         precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32",
+        trust_code: bool = False,
     ) -> "Detector":
         """From a run folder or a model.safetensors. fp32 gives the same answer on every machine; `auto` is faster."""
-        return cls(Model.load(Path(run)), Compute(device=device, precision=precision))
+        return cls(
+            Model.load(Path(run), trust_code),
+            choose_hardware(Compute(device=device, precision=precision), RankContext()),
+        )
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -175,12 +182,12 @@ class Detector:
         return predictions
 
 
-def given_regions(records: Records, proposals: str) -> dict[str, np.ndarray]:
+def given_regions(records: Records, model: Model) -> dict[str, np.ndarray]:
     """The regions that these images are scored with, where they come with the data or from a file."""
-    paths = records.paths.tolist()
+    paths, proposals = records.paths.tolist(), task_settings(model.config.settings, RegionSettings).proposals
     if proposals == "given" and len(records.regions):
         return {path: records.regions.of_image(index).xyxy for index, path in enumerate(paths)}
-    if proposals in ("learned", "given", "selective-search"):
+    if not model.task.takes_regions or proposals in ("learned", "given", "selective-search"):
         return {}
     return dict(zip(paths, map(ProposalFile(proposals).of, paths), strict=True))
 
@@ -203,19 +210,4 @@ def each_image(images: ImageLike | Iterable[ImageLike]) -> Iterator[ImageLike]:
 def _as_pixels(image: ImageLike, pixel_range: PixelRange | None) -> np.ndarray:
     if isinstance(image, Image.Image):
         return upright_rgb(image, pixel_range)
-    array = image.detach().cpu().numpy() if isinstance(image, Tensor) else np.asarray(image)
-    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and (isinstance(image, Tensor) or array.shape[2] > 4):
-        array = array.transpose(1, 2, 0)
-    array = array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
-    if array.dtype.kind == "f" and array.size and 0 <= array.min() <= array.max() <= 1:
-        array = (array * 255).round().astype(np.uint8)
-    if (
-        array.dtype not in (np.uint8, np.uint16)
-        or array.ndim < 2
-        or array.shape[2:] not in ((), (3,), (4,))
-        or not array.size
-    ):
-        raise ValueError(
-            f"it is {array.dtype} of shape {array.shape}; give RGB or grey pixels, uint8 or floats from 0 to 1"
-        )
-    return array_rgb(array, pixel_range)
+    return array_rgb(as_array(image), pixel_range)

@@ -1,7 +1,6 @@
 """Which pictures a model learned from and was chosen on, known by their content."""
 
 import os
-import tomllib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,6 @@ from detector.data.training import training_data
 from detector.runs.folder import RunFolder
 from detector.runs.model_config import ModelConfig, fingerprint
 from detector.utils.errors import UserError
-from detector.utils.files import parse_file
 
 
 @dataclass(frozen=True)
@@ -63,15 +61,15 @@ def provenance_of(config: ModelConfig, run: RunFolder | None, source: Source, fi
 
 
 def _from_data(run: RunFolder, source: Source, fingerprints: Fingerprints) -> Provenance | None:
-    settings, digest = run.settings(), parse_file(run.config, tomllib.loads).get("annotations_digest", "")
+    settings, digest = run.settings(), run.annotations_digest() or ""
     notes = ["The images that its --init model trained on are not known."] if settings.init else []
 
     def listed(splits: Iterable[Records], *more_notes: str) -> Provenance:
         train, val = (frozenset(fingerprints.of(records)) - {""} for records in splits)
         return Provenance(train, val, (*more_notes, *notes))
 
-    changed = None
-    for place in dict.fromkeys((part(Source, settings), source)):
+    changed, own = None, part(Source, settings)
+    for place in [own] if own == source else [own, source]:
         try:
             data = training_data(
                 place, fingerprints.cache, settings.train_split, settings.val_split, settings.classes, False

@@ -5,21 +5,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from detector.data.loading.dataset import Batch, DetectionDataset
+from detector.data.loading.batch import Batch
+from detector.data.loading.dataset import DetectionDataset
 from detector.data.loading.sampler import microbatches
 from detector.evaluation.detections import Detections
 from detector.features.frozen import FrozenBackbone
 from detector.inference.postprocess import detect
 from detector.runtime.parallel import parallel_map
 from detector.runtime.runtime import Runtime
-from detector.tasks.base import LossNormalizers
+from detector.tasks.base import LossNormalizers, MetricSums
 from detector.tasks.model import Model
+from detector.utils.errors import UserError
 
 _BATCH_SIZE = 16
-
-MetricSums = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -29,34 +28,35 @@ class Scored:
     counts: MetricSums
 
 
-def added(tallies: list[MetricSums]) -> MetricSums:
-    names = dict.fromkeys(name for tally in tallies for name in tally)
-    return {
-        name: torch.stack([tally[name].cpu().double() for tally in tallies if name in tally]).sum(0) for name in names
-    }
+def added(parts: list[MetricSums]) -> MetricSums:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: torch.stack([part[name].cpu().double() for part in parts if name in part]).sum(0) for name in names}
 
 
-def normalizers_of(samples: DetectionDataset, images: np.ndarray) -> LossNormalizers:
+def normalizers_of(dataset: DetectionDataset, images: np.ndarray) -> LossNormalizers:
     return LossNormalizers(
-        len(images), max(1, int(samples.object_counts[images].sum())), max(1, int(samples.region_counts[images].sum()))
+        len(images), max(1, int(dataset.object_counts[images].sum())), max(1, int(dataset.region_counts[images].sum()))
     )
 
 
-def run_over(samples: DetectionDataset, frozen: FrozenBackbone, runtime: Runtime, show: bool = False) -> Scored | None:
+def run_over(dataset: DetectionDataset, frozen: FrozenBackbone, runtime: Runtime, show: bool = False) -> Scored | None:
     """All ranks call this and get the same result: None if any of them was asked to stop."""
     model, comm, hardware = frozen.model.eval(), runtime.comm, runtime.hardware
-    everything = np.arange(len(samples))
-    batches, normalizers = microbatches(everything, samples.shapes, _BATCH_SIZE), normalizers_of(samples, everything)
+    everything = np.arange(len(dataset))
+    batches, normalizers = (
+        microbatches(everything, dataset.image_shapes, _BATCH_SIZE),
+        normalizers_of(dataset, everything),
+    )
     mine, results = batches[comm.rank :: comm.size], []
 
     def score(job: tuple[np.ndarray, Batch]) -> tuple[Detections, MetricSums, MetricSums]:
         images, batch = job[0], frozen.encode(job[1])
         output = model(batch, hardware.backbone_dtype, hardware.head_dtype)
         losses, counts = model.task.losses(output, batch, normalizers)
-        return detect(model, output, batch, images, samples.records.sizes[images]), added([losses]), added([counts])
+        return detect(model, output, batch, images, dataset.records.sizes[images]), added([losses]), added([counts])
 
     with (
-        runtime.loading(samples.batch, mine, samples.is_on_device) as loaded,
+        runtime.loading(dataset.batch, mine, dataset.is_on_device) as loaded,
         parallel_map(score, zip(mine, loaded, strict=True), runtime.device) as scored,
         runtime.progress("Scoring", len(mine), show=show) as advance,
     ):
@@ -79,7 +79,10 @@ def run_over(samples: DetectionDataset, frozen: FrozenBackbone, runtime: Runtime
     )
 
 
-def metrics_of(scored: Scored, samples: DetectionDataset, model: Model, min_score: float | None) -> dict[str, Any]:
-    metrics = model.task.metrics(scored.detections, samples.records, model.resize_policy, min_score)
-    per_class = metrics.pop("per_class")
-    return metrics | model.task.summary(scored.counts) | {"per_class": per_class}
+def metrics_of(scored: Scored, dataset: DetectionDataset, model: Model, min_score: float | None) -> dict[str, Any]:
+    metrics = model.task.metrics(scored.detections, dataset.records, model.resize_policy, min_score)
+    metrics |= model.task.summary(scored.counts)
+    if missing := [key for key in (model.task.primary_metric, "min_score", "per_class") if key not in metrics]:
+        raise UserError(f"--task {model.config.settings.task}: its `metrics` gives no {missing[0]!r}.")
+    metrics["per_class"] = metrics.pop("per_class")  # last, as it is the longest
+    return metrics

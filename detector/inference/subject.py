@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detector.config.settings import TrainConfig, part
+from detector.config.settings import Compute, TrainConfig, cache_folder, part
 from detector.config.source import Source
 from detector.data.dataset import Dataset, absolute, open_dataset
 from detector.data.formats.layout import split_name
@@ -62,10 +62,15 @@ def run_around(model: Path) -> RunFolder | None:
     return run if model.name == MODEL and beginning(run.config).startswith(b"format_version") else None
 
 
-def subject_of(model: Path, given: Source, split: str | None, cache: Path) -> Subject:
+def subject_of(model: Path, given: Source, split: str | None, compute: Compute) -> Subject:
     """On the run's own data, wherever it lies, `val` is what the run validated on and never what it trained on."""
-    config, run, fingerprints = ModelConfig.read(model), run_around(model), Fingerprints(cache)
-    source, settings = _source(model, run, given), config.settings
+    config, run, cache = ModelConfig.read(model, compute.trust_code), run_around(model), cache_folder(compute.cache)
+    config.settings.require_trust()
+    source, settings, fingerprints = (
+        _source(model, run, given, compute.trust_code),
+        config.settings,
+        Fingerprints(cache),
+    )
     dataset = open_dataset(source, cache).usable(cache, check_images=False)
     provenance, trained_on = provenance_of(config, run, source, fingerprints), split_name(settings.train_split)
     asked = split and split_name(split)
@@ -90,12 +95,12 @@ def subject_of(model: Path, given: Source, split: str | None, cache: Path) -> Su
     return Subject(name, records, ids, copies, notes, data_notes(dataset))
 
 
-def _source(model: Path, run: RunFolder | None, given: Source) -> Source:
+def _source(model: Path, run: RunFolder | None, given: Source, trust_code: bool) -> Source:
     """For the run's own data, the run's way of reading it, under any flag that was given."""
-    own = part(Source, run.settings()) if run else None
+    own = part(Source, run.settings(trust_code)) if run else None
     if own and (not given.data or absolute(given.data) == own.data):
         flags = {name: value for name, value in vars(given).items() if value != getattr(Source(), name)}
-        return dataclasses.replace(dataclasses.replace(own, **flags), data=own.data)
+        return dataclasses.replace(dataclasses.replace(own, **flags), data=own.data, code=own.code | given.code)
     if not given.data:
         raise UserError(f"--data is missing, and {model} is not in a run folder that would say what to score.")
     return given

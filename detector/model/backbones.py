@@ -38,6 +38,13 @@ class Backbone(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1) * 255)
         self.crop_share = crop_share
 
+    def ready(self) -> "Backbone":
+        """Call once its stages are in place."""
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                _subsample_first_if_narrow(layer)
+        return self.eval().to(memory_format=torch.channels_last)
+
     def train(self, mode: bool = True) -> "Backbone":
         """Always as at test time: no batch statistics, and no draws that a sample's seed does not fix."""
         return super().train(False)
@@ -45,7 +52,7 @@ class Backbone(nn.Module):
     @property
     def may_have_idle_parameters(self) -> bool:
         """A network that is kept whole can hold layers that lead to none of the head's maps."""
-        return isinstance(self.stages[0], _WholeStage)
+        return isinstance(self.stages[0], WholeStage)
 
     @torch.no_grad()
     def count_values(self, shape: tuple[int, int]) -> int:
@@ -68,7 +75,7 @@ class Backbone(nn.Module):
         return state
 
 
-class _ConvStage(nn.Module):
+class ConvStage(nn.Module):
     def __init__(
         self, layers: Sequence[nn.Module], keeps_input: bool, takes_nhwc: bool = False, gives_nhwc: bool = False
     ) -> None:
@@ -81,7 +88,7 @@ class _ConvStage(nn.Module):
         return [*(state if self.keeps_input else state[:-1]), x.permute(0, 3, 1, 2) if self.gives_nhwc else x]
 
 
-class _WholeStage(nn.Module):
+class WholeStage(nn.Module):
     """A network that is no plain sequence of layers, so it cannot be cut inside."""
 
     def __init__(self, network: nn.Module, maps: int, nhwc: bool) -> None:
@@ -101,9 +108,8 @@ class _Block(nn.Module):
 
     def forward(self, state: list[Tensor]) -> list[Tensor]:
         if self.embedding is not None:
-            maps, patches = [], self.embedding.patch_embed(state[0])
-            height, width = patches.shape[1:3]
-            tokens = self.embedding.norm_pre(self.embedding._pos_embed(patches))
+            maps, tokens = [], self.embedding.forward_features(state[0])
+            height, width = self.embedding.patch_embed.dynamic_feat_size(state[0].shape[2:])
         else:
             *maps, prefix, patches = state
             height, width = patches.shape[2:]
@@ -129,14 +135,13 @@ def build_backbone(name: str, maps: int | None, weights: Path | None, size: int 
     except Exception as error:  # an unpickler fed a wrong file can raise anything
         if weights is None:
             raise
-        cause = "it holds more than tensors" if "global" in str(error).lower() else " ".join(str(error).split())
-        raise UserError(
-            f"{weights} does not hold weights for {name}: {cause[:200]}. Check --weights and --backbone."
-        ) from None
-    for layer in backbone.modules():
-        if isinstance(layer, nn.Conv2d):
-            _subsample_first_if_narrow(layer)
-    return backbone.eval().to(memory_format=torch.channels_last)
+        raise wrong_weights(weights, name, error) from None
+    return backbone.ready()
+
+
+def wrong_weights(file: Path, backbone: str, error: Exception) -> UserError:
+    cause = "it holds more than tensors" if "global" in str(error).lower() else " ".join(str(error).split())
+    return UserError(f"{file} does not hold weights for {backbone}: {cause[:200]}. Check --weights and --backbone.")
 
 
 def _subsample_first_if_narrow(layer: nn.Conv2d) -> None:
@@ -184,9 +189,10 @@ def _add_blocks(backbone: Backbone, network: VisionTransformer, maps: int) -> No
     # What is left of the network embeds the patches. Every parameter that stays must take part in the loss.
     for name in ("blocks", "norm", "fc_norm", "attn_pool", "head"):
         setattr(network, name, nn.Identity())
-    for layer in nn.ModuleList(blocks).modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = Dense
+    for parent in list(nn.ModuleList(blocks).modules()):
+        for name, layer in parent.named_children():
+            if type(layer) is nn.Linear:
+                setattr(parent, name, Dense.replacing(layer))
     backbone.stages = nn.ModuleList(
         _Block(block, network if index == 0 else None, index in kept, index == len(blocks) - 1)
         for index, block in enumerate(blocks)
@@ -207,11 +213,11 @@ def _add_stages(backbone: Backbone, network: nn.Module, maps: int) -> None:
         if name in ends:
             groups.append([])
     if len(groups) != len(ends) + 1:
-        backbone.stages = nn.ModuleList([_WholeStage(network, maps, nhwc)])
+        backbone.stages = nn.ModuleList([WholeStage(network, maps, nhwc)])
         return
     first_kept = len(ends) - len(backbone.channels)
     backbone.stages = nn.ModuleList(
-        _ConvStage(layers, index > first_kept, nhwc and index > 0, nhwc) for index, layers in enumerate(groups[:-1])
+        ConvStage(layers, index > first_kept, nhwc and index > 0, nhwc) for index, layers in enumerate(groups[:-1])
     )
 
 
@@ -235,7 +241,7 @@ def _ssdlite(maps: int | None, weights: Path | None) -> Backbone:
     backbone, maps = Backbone([0.5] * 3, [0.5] * 3, 1.0), maps or 6
     layers = [*network.features, *network.extra]
     backbone.stages = nn.ModuleList(
-        _ConvStage([layer], index > len(layers) - maps) for index, layer in enumerate(layers)
+        ConvStage([layer], index > len(layers) - maps) for index, layer in enumerate(layers)
     )
     backbone.channels, backbone.strides = [672, 480, 512, 256, 256, 128][-maps:], [16, 32, 64, 128, 256, 512][-maps:]
     backbone.multiple = 32

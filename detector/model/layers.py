@@ -71,6 +71,12 @@ def _suits_onednn(values: Tensor) -> bool:
 class Dense(nn.Linear):
     """A linear layer that a CPU may run as a 1 x 1 convolution."""
 
+    @classmethod
+    def replacing(cls, layer: nn.Linear) -> "Dense":
+        dense = cls(layer.in_features, layer.out_features, device="meta")
+        dense.weight, dense.bias = layer.weight, layer.bias
+        return dense
+
     def forward(self, values: Tensor) -> Tensor:
         if not _suits_onednn(values):
             return super().forward(values)
@@ -88,7 +94,7 @@ class Pointwise(nn.Conv2d):
 
 
 class OutputLayer(Dense):
-    """The last layer of a branch, whose outputs mean particular classes. It starts out saying next to nothing."""
+    """The last layer of a branch, with near-zero initialisation. --init on other classes does not take it over."""
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1e-3)

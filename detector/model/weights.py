@@ -5,6 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from detector.config.code import is_code
 from detector.config.settings import suggestion
 from detector.utils.errors import UserError
 from detector.utils.offline import is_offline
@@ -28,14 +29,18 @@ def timm_name(backbone: str) -> str:
     # Only registered names: `hf-hub:` and `local-dir:` would let a model file choose what gets fetched.
     if ":" in backbone or not timm.is_model(backbone):
         close = suggestion(backbone, [*TIMM_NAMES, SSDLITE, *timm.list_models()])
-        raise UserError(f"--backbone {backbone}: not {', '.join(TIMM_NAMES)}, {SSDLITE} or a timm model.{close}")
+        raise UserError(
+            f"--backbone {backbone}: not {', '.join(TIMM_NAMES)}, {SSDLITE}, a timm model or FILE.py:function.{close}"
+        )
     return backbone
 
 
-def find_weights(backbone: str, file: str | None) -> Path:
-    """The weights file, downloaded unless it is cached or HF_HUB_OFFLINE is set."""
+def find_weights(backbone: str, file: str | None) -> Path | None:
+    """The weights file, downloaded unless it is cached or HF_HUB_OFFLINE is set. An own backbone needs none."""
+    if is_code(backbone) and not file:
+        return None
     if file:
-        if backbone != SSDLITE:
+        if backbone != SSDLITE and not is_code(backbone):
             timm_name(backbone)
         if not Path(file).is_file():
             raise UserError(f"--weights: {file} is not a file.")

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
-from detector.config.settings import number
+from detector.config.tasks import GridSettings
 from detector.data.dataset import Dataset
-from detector.data.images import read_image
-from detector.data.loading.dataset import Batch, DetectionDataset, collate
+from detector.data.images import PixelRange, read_image
+from detector.data.loading.batch import Batch, collate
+from detector.data.loading.dataset import DetectionDataset
 from detector.data.loading.sampler import microbatches
 from detector.data.records import Records, areas
 from detector.data.survey import class_counts
@@ -24,7 +25,9 @@ from detector.tasks.model import Model
 _SAMPLES, _SIDE = 12, 400
 
 
-def overview_pictures(dataset: Dataset, records: Records) -> Iterator[tuple[str, Image.Image]]:
+def overview_pictures(
+    dataset: Dataset, records: Records, pixel_range: PixelRange | None
+) -> Iterator[tuple[str, Image.Image]]:
     splits = {
         name: each for name, each in dataset.splits.items() if name != "trainval" or "train" not in dataset.splits
     }
@@ -49,7 +52,7 @@ def overview_pictures(dataset: Dataset, records: Records) -> Iterator[tuple[str,
             f"{count} {records.classes[label]}" for label, count in Counter(objects.label.tolist()).most_common()
         )
         picture = draw_marks(
-            read_image(records.paths[index], max(width, height) / _SIDE), (width, height), marks, _SIDE
+            read_image(records.paths[index], max(width, height) / _SIDE, pixel_range), (width, height), marks, _SIDE
         )
         tiles.append(captioned(picture, f"{counts or 'no object'} ({records.ids[index]})", 56))
     yield "samples", contact_sheet(tiles)
@@ -58,15 +61,15 @@ def overview_pictures(dataset: Dataset, records: Records) -> Iterator[tuple[str,
 class GridViews:
     """The training images after preprocessing, and the cells that their objects get."""
 
-    def __init__(self, model: Model, records: Records) -> None:
-        self.settings, self.records = model.config.settings, records
+    def __init__(self, model: Model, settings: GridSettings, records: Records) -> None:
+        self.settings, self.records = settings, records
         resize_policy = (
             model.resize_policy
             if model.resize_policy.fit != "regions"
             else dataclasses.replace(model.resize_policy, fit="whole")
         )
-        self.samples = DetectionDataset(records, resize_policy, [""] * len(records))
-        self.neck = Neck(model.maps, number(self.settings.grid_stride))
+        self.dataset = DetectionDataset(records, resize_policy, [""] * len(records))
+        self.neck = Neck(model.maps, 16 if self.settings.grid_stride == "auto" else self.settings.grid_stride)
 
     def _assigned(self, batch: Batch) -> tuple[tuple[int, int], Assignment]:
         grid = self.neck.grid(batch.shape)
@@ -75,10 +78,10 @@ class GridViews:
     def objects_without_cell(self) -> tuple[int, int]:
         """How many lost every cell to another object, and of how many."""
         lost = total = 0
-        for images in microbatches(np.arange(len(self.samples)), self.samples.shapes, 32):
+        for images in microbatches(np.arange(len(self.dataset)), self.dataset.image_shapes, 32):
             objects, views = (
                 [self.records.objects.of_image(index) for index in images],
-                [self.samples.view(index) for index in images],
+                [self.dataset.view(self.dataset.rows_of_image[index, 0]) for index in images],
             )
             batch = collate([[]] * len(images), views, objects, [objects[0][:0]] * len(images))
             lost += int((batch.counted & (self._assigned(batch)[1].cells_of_objects(batch) == 0)).sum())
@@ -86,7 +89,7 @@ class GridViews:
         return lost, total
 
     def pictures(self) -> Iterator[tuple[str, Image.Image]]:
-        batches = [self.samples.batch(np.array([index])) for index in self.records.spread(_SAMPLES)]
+        batches = [self.dataset.batch(np.array([index])) for index in self.records.spread(_SAMPLES)]
         yield (
             "preprocessed",
             contact_sheet([captioned(self._boxes(batch), "{1} x {0}".format(*batch.shape)) for batch in batches]),
@@ -124,4 +127,4 @@ class GridViews:
 
 
 def _mark(records: Records, box: list[float], label: int, named: bool = True) -> Mark:
-    return Mark(tuple(box), label_text(records.classes[label]) * named, class_colour(label))
+    return Mark(tuple(box), label_text(records.classes[label]) if named else "", class_colour(label))

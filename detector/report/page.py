@@ -1,7 +1,6 @@
 """report.html: one page with everything inside it, and its pictures as PNG files beside it."""
 
 import base64
-import dataclasses
 import io
 import platform
 import re
@@ -15,6 +14,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from detector.config.values import stored_values
 from detector.inference.evaluate import with_training_notes
 from detector.report import plots, wording
 from detector.report.confusion import draw_confusion
@@ -66,7 +66,7 @@ def write_report(
         name=run.path.name,
         split=titles.get(split, split),
         images=len(review.records),
-        settings=dataclasses.asdict(review.model.config.settings) | {"data": " ".join(run.settings().data)},
+        settings=stored_values(review.model.config.settings) | {"data": " ".join(run.settings().data)},
         notes=with_training_notes(metrics.get("notes", ()), review.model),
         left_out_images=metrics.get("left_out_images", ()),
         has_boxes=review.model.task.has_boxes,

@@ -14,15 +14,16 @@ from typing import Any, Literal
 import msgspec
 import tomli_w
 
-from detector.config.settings import Compute, Settings, TrainConfig, field_names, flag, updated
+from detector.config.code import Code
+from detector.config.settings import Compute, Settings
+from detector.config.values import restored, stored_values
+from detector.runs.code_copies import read_copy, write_copy
+from detector.runs.formats import FORMAT_VERSION, check_format, migrated
 from detector.utils.errors import UserError
 from detector.utils.files import LEASE_FOLDER, MAX_LARGE_FILE_BYTES, OUTPUT_MARKER, parse_file, write_file
 from detector.utils.outputs import OutputFolder
 
-FORMAT_VERSION = 2
 MODEL = "model.safetensors"
-# Keys of config.toml that describe the run instead of setting anything.
-RECORD_KEYS = ("format_version", "annotations_digest")
 
 State = Literal["pending", "running", "interrupted", "finished", "failed", "cancelled"]
 
@@ -40,13 +41,6 @@ class Status:
     job: str | None = None  # the scheduler's name for the attempt that wrote this
 
 
-def check_format(version: object, path: Path) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise UserError(
-            f"{path} has format version {version}, and this release reads 1 to {FORMAT_VERSION}. Upgrade detector."
-        )
-
-
 def model_file(run: str | Path) -> Path:
     path = Path(run) / MODEL if Path(run).is_dir() else Path(run)
     if not path.is_file():
@@ -55,16 +49,13 @@ def model_file(run: str | Path) -> Path:
     return path
 
 
-def settings_toml(settings: Any, **record: Any) -> str:
-    values = {
-        name: value for name, value in dataclasses.asdict(settings).items() if value is not None and name != "out"
-    }
-    return tomli_w.dumps(record | values)
+def settings_toml(values: dict[str, Any]) -> str:
+    return tomli_w.dumps({name: value for name, value in values.items() if value is not None})
 
 
 def with_out(settings: Settings) -> Settings:
     """With an absolute run folder: the given one, or a new one under runs/."""
-    data = Path(settings.data[0]).name if settings.data else "run"
+    data = Path(settings.data[0]).name.rpartition(":")[2] if settings.data else "run"
     out = settings.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{data}-{secrets.token_hex(2)}"
     return dataclasses.replace(settings, out=str(Path(out).expanduser().absolute()))
 
@@ -88,7 +79,10 @@ class RunFolder:
         self.slurm = self.path / "slurm"
         self.log = self.path / "log.txt"
         self.leases = self.path / LEASE_FOLDER
-        self._status = self.path / "status.json"
+        self.code = self.path / "code"
+        self.best_recipe = self.path / "best.toml"
+        self.trial_table = self.path / "trials.csv"
+        self.status_file = self.path / "status.json"
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
@@ -116,9 +110,18 @@ class RunFolder:
         check_format(values["format_version"], self.config)
         return values
 
-    def settings(self) -> Settings:
-        values = {key: value for key, value in self._read_config().items() if key not in RECORD_KEYS}
-        return updated(Settings(out=str(self.path)), values, str(self.config))
+    def settings(self, trust_code: bool = False) -> Settings:
+        """This runs none of the run's own code."""
+        values = self._read_config()
+        code = self.read_code(values.get("code", {}), trust_code)
+        settings = restored(Settings, migrated(values, self.config), code, self.config)
+        return dataclasses.replace(settings, out=str(self.path), trust_code=trust_code)
+
+    def annotations_digest(self) -> str | None:
+        return self._read_config().get("annotations_digest")
+
+    def read_code(self, digests: dict[str, str], trust_code: bool) -> dict[str, Code]:
+        return {spec: read_copy(self.code, spec, digest, trust_code) for spec, digest in digests.items()}
 
     def with_its_cache(self, compute: Compute) -> Compute:
         """Unless another is named, the cache that the run was given, if this machine has it."""
@@ -127,48 +130,11 @@ class RunFolder:
         return dataclasses.replace(compute, cache=cache) if usable and not compute.cache else compute
 
     def write_config(self, settings: Settings, annotations_digest: str) -> None:
-        write_file(
-            self.config, settings_toml(settings, format_version=FORMAT_VERSION, annotations_digest=annotations_digest)
-        )
-
-    def check_usable(self, settings: Settings, annotations_digest: str) -> None:
-        """Refuse a folder that cannot be written, holds someone's files, or holds a run that learns something else."""
-        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            raise UserError(f"--out: {nearest} is not a folder that you can write to. Choose another.")
-        if not self.config.exists():
-            ours = (
-                self.model,
-                self.metrics,
-                self.history,
-                self.checkpoints,
-                self.tensorboard,
-                self.report,
-                self.pictures,
-                self.log,
-                self._status,
-            )
-            if taken := [path.name for path in ours if path.exists()]:
-                raise UserError(
-                    f"--out: {self.path} is not a run, and its {taken[0]} would be overwritten. Choose another."
-                )
-            return
-        before = self.settings()
-        if self.came_to_nothing():
-            return
-        differences = [
-            f"{flag(name)} was {_shown(getattr(before, name))}, now {_shown(getattr(settings, name))}"
-            for name in field_names(TrainConfig)
-            if getattr(before, name) != getattr(settings, name)
-        ]
-        if self._read_config().get("annotations_digest") != annotations_digest and before.classes == settings.classes:
-            was = f" (--data was {_shown(before.data)})" if before.data != settings.data else ""
-            differences.append(f"the data's images or annotations have changed{was}")
-        if differences:
-            raise UserError(
-                f"{self.path} holds a run that learns something else: {'; '.join(differences)}. "
-                "Choose another --out; add --init RUN to start from this run's model."
-            )
+        for code in settings.code.values():
+            write_copy(self.code, code)
+        record = {"format_version": FORMAT_VERSION, "annotations_digest": annotations_digest}
+        digests = {spec: code.digest for spec, code in settings.code.items()}
+        write_file(self.config, settings_toml(record | stored_values(settings) | {"code": digests or None}))
 
     def came_to_nothing(self) -> bool:
         """It failed, or its job never began, with nothing learned. The corrected command may then have its folder."""
@@ -181,18 +147,14 @@ class RunFolder:
 
     def status(self) -> Status:
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            return msgspec.json.decode(self._status.read_bytes(), type=Status)
+            return msgspec.json.decode(self.status_file.read_bytes(), type=Status)
         return Status()
 
     def set_status(self, **changes: Any) -> None:
-        write_file(self._status, msgspec.json.encode(dataclasses.replace(self.status(), **changes)))
+        write_file(self.status_file, msgspec.json.encode(dataclasses.replace(self.status(), **changes)))
 
     def read_history(self) -> dict[str, Any]:
         return parse_file(self.history, json.loads, MAX_LARGE_FILE_BYTES)
 
     def read_metrics(self) -> dict[str, Any]:
         return parse_file(self.metrics, json.loads)
-
-
-def _shown(value: object) -> str:
-    return " ".join(value) or "not given" if isinstance(value, tuple) else str(value)

@@ -1,5 +1,6 @@
-"""What a model file says about itself. Reading it needs no torch."""
+"""What a model file says about itself. Reading it needs no torch, and runs none of its code."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,13 @@ from typing import Any
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from detector.config.settings import TrainConfig, check
-from detector.runs.folder import FORMAT_VERSION, check_format
+from detector.config.code import Code
+from detector.config.fields import fields_of, traits
+from detector.config.settings import TrainConfig
+from detector.config.tasks import task_settings
+from detector.config.values import restored, stored_values
+from detector.runs.formats import FORMAT_VERSION, migrated
 from detector.utils.errors import UserError
-
-# The settings that decide which layers a model has.
-_ARCHITECTURE = (
-    *("task", "backbone", "feature_maps", "pooling", "hidden_layers", "box_hidden_layers"),
-    *("features", "proposals", "center_crop", "loss"),
-)
 
 
 @dataclass(frozen=True)
@@ -35,23 +34,33 @@ class ModelConfig:
     format_version: int = FORMAT_VERSION
 
     def architecture(self) -> dict[str, Any]:
-        return {name: getattr(self.settings, name) for name in _ARCHITECTURE}
+        """The settings that decide which layers it has."""
+        typed = task_settings(self.settings)
+        return {name: getattr(typed, name) for name, each in fields_of(typed).items() if traits(each).architecture}
 
     def metadata(self) -> dict[str, str]:
+        settings = self.settings
+        code = [each for spec, each in sorted(settings.code.items()) if spec in (settings.task, settings.backbone)]
+        description = vars(self) | {
+            "settings": stored_values(settings),
+            "code": [dataclasses.replace(each, is_trusted=False) for each in code],
+            "format_version": FORMAT_VERSION,
+        }
         # One key: safetensors writes several in no fixed order, and equal models should be equal files.
-        return {"detector": msgspec.json.encode(self).decode()}
+        return {"detector": msgspec.json.encode(description).decode()}
 
     @classmethod
-    def read(cls, path: Path) -> "ModelConfig":
+    def read(cls, path: Path, trust_code: bool = False) -> "ModelConfig":
         try:
             with safe_open(path, "np") as file:
                 description = msgspec.json.decode((file.metadata() or {})["detector"], type=dict)
-            check_format(description.get("format_version"), path)
-            config = msgspec.convert(description, cls)
-        except (SafetensorError, KeyError, msgspec.MsgspecError) as error:
+            values = migrated({**description["settings"], "format_version": description.get("format_version")}, path)
+            copies = msgspec.convert(description.get("code", []), list[Code])
+            config = msgspec.convert(description | {"settings": {}}, cls)
+        except (SafetensorError, KeyError, TypeError, msgspec.MsgspecError) as error:
             raise not_a_model(path, error) from None
-        check(config.settings)
-        return config
+        code = {each.spec: dataclasses.replace(each, is_trusted=trust_code) for each in copies}
+        return dataclasses.replace(config, settings=restored(TrainConfig, values, code, path))
 
 
 def fingerprint(image_digest: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from detector.runtime.launch import RankContext, Rendezvous
+from detector.runtime.context import RankContext, Rendezvous
 from detector.utils.errors import UserError
 
 T = TypeVar("T")

@@ -5,12 +5,13 @@ import os
 import platform
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
 
 from detector.config.settings import Compute
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 from detector.utils.errors import UserError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,7 +49,7 @@ class Hardware:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
         backbone, head = (str(dtype).removeprefix("torch.") for dtype in (self.backbone_dtype, self.head_dtype))
         threads = torch.get_num_threads()
-        return f"{name}, {threads} thread{'s' * (threads > 1)}, backbone {backbone}, head {head}"
+        return f"{name}, {threads} thread{'s' if threads > 1 else ''}, backbone {backbone}, head {head}"
 
 
 def usable_cpus() -> int:
@@ -59,22 +60,28 @@ def usable_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def set_up(settings: Compute, context: RankContext) -> Hardware:
-    """Choose the device and configure torch for this process."""
+def choose_hardware(settings: Compute, context: RankContext) -> Hardware:
+    """This changes nothing in the process."""
     cpus = max(1, min(context.cpus, usable_cpus()) if context.cpus else usable_cpus() // context.local_ranks)
     wanted = "cuda" if settings.device == "auto" and context.has_gpu else settings.device
     device = _device(wanted, context.local_rank, context.local_ranks)
-    cores = max(1, (psutil.cpu_count(logical=False) or cpus) // context.local_ranks)
-    torch.set_num_threads(settings.threads if isinstance(settings.threads, int) else min(cpus, cores))
-    _keep_freed_memory()
-    if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic cuBLAS needs it before first use
-        torch.cuda.set_device(device)
-        torch.use_deterministic_algorithms(settings.deterministic)
     return Hardware(device, *working_dtypes(settings.precision, device), cpus, settings.workers)
 
 
-def _keep_freed_memory() -> None:
+def set_up(settings: Compute, context: RankContext) -> Hardware:
+    """Choose the device, and configure torch for this whole process."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic cuBLAS needs it before first use
+    hardware = choose_hardware(settings, context)
+    cores = max(1, (psutil.cpu_count(logical=False) or hardware.cpus) // context.local_ranks)
+    torch.set_num_threads(settings.threads if isinstance(settings.threads, int) else min(hardware.cpus, cores))
+    keep_freed_memory()
+    if hardware.device.type == "cuda":
+        torch.cuda.set_device(hardware.device)
+        torch.use_deterministic_algorithms(settings.deterministic)
+    return hardware
+
+
+def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel at once; faulting them in again halves a CPU backbone's speed."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -130,5 +137,10 @@ def working_dtypes(precision: str, device: torch.device) -> tuple[torch.dtype, t
         half = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
         return half, half
     # The head stays in fp32, so that the number of ranks changes a result only by fp32's rounding.
-    has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    has_bf16 = device.type == "cpu" and _cpu_has_bf16()
     return torch.bfloat16 if has_bf16 else torch.float32, torch.float32
+
+
+def _cpu_has_bf16() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "avx512_bf16" in description.read_text()

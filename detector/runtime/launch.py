@@ -1,4 +1,4 @@
-"""Starting ranks on this machine, and what any launcher tells a rank."""
+"""Starting ranks on this machine."""
 
 import multiprocessing
 import os
@@ -8,50 +8,16 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
+from detector.runtime.context import RankContext
 from detector.utils.errors import Stopped, TrainingError, UserError
 from detector.utils.garbage import collect_garbage_rarely
-from detector.utils.lease import JobIsAlive
 from detector.utils.signals import shielded_children, stop_on_signals
 
 T = TypeVar("T")
-
-
-def _never() -> bool:
-    return False
-
-
-class Rendezvous(Protocol):
-    """How rank 0 tells the others the port that it found free."""
-
-    def announce(self, port: int) -> None: ...
-
-    def find(self) -> tuple[str, int]: ...
-
-
-@dataclass(frozen=True)
-class RankContext:
-    """One rank's place in a run, and the plain callables through which a laptop, Slurm or Ray steers it."""
-
-    rank: int = 0
-    ranks: int = 1
-    local_rank: int = 0
-    local_ranks: int = 1
-    rendezvous: str | Rendezvous = "env://"
-    cpus: int | None = None  # granted by a scheduler
-    has_gpu: bool = False  # likewise: then not using it is an error
-    shares_gpu: bool = False  # with other runs, so its free memory may not stay free
-    local_disk: Path | None = None  # where to copy stored features for the length of a job
-    job: str | None = None
-    job_is_alive: JobIsAlive | None = None
-    should_stop: Callable[[], bool] = field(default=_never)
-    on_epoch: Callable[[list[dict[str, Any]]], None] | None = None  # gets every epoch so far
-    quiet: bool = False  # says nothing, and writes no report
 
 
 def launch(work: Callable[[RankContext], T], procs: int, **context: Any) -> T:
@@ -113,8 +79,10 @@ def _receive(pipe: Connection, rank: int, process: Any) -> tuple[str, Any]:
         return pipe.recv()
     except (EOFError, ConnectionError):
         process.join()
-        hint = " The system may have run out of memory: raise --accumulate or lower --procs." * (process.exitcode == -9)
-        raise TrainingError(f"Rank {rank} died with exit code {process.exitcode}.{hint}") from None
+        message = f"Rank {rank} died with exit code {process.exitcode}."
+        if process.exitcode == -9:
+            message += " The system may have run out of memory: raise --accumulate or lower --procs."
+        raise TrainingError(message) from None
 
 
 def _rank(work: Callable[[RankContext], Any], context: dict[str, Any], stop: Any, pipe: Connection) -> None:

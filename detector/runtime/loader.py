@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -47,8 +47,6 @@ def loading(
         multiprocessing_context="fork" if sys.platform == "linux" else None,  # no longer Python's default
     )
     with shielded_children():
-        results = iter(loader)
-    try:
+        results = (result for result in loader)  # this starts the workers
+    with closing(results):  # and this drops the loader's iterator, which ends them
         yield results
-    finally:
-        results._shutdown_workers()  # type: ignore[attr-defined]

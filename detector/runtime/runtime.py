@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from detector.config.settings import Compute, cache_folder
+from detector.runs.lifecycle import RunWriter
 from detector.runtime.communicator import Communicator
+from detector.runtime.context import RankContext
 from detector.runtime.hardware import set_up
-from detector.runtime.launch import RankContext
 from detector.runtime.loader import Job, Result, loading
 from detector.utils.errors import Stopped
 from detector.utils.progress import Advance, progress, say
@@ -27,10 +27,9 @@ class Runtime(ExitStack):
         self.hardware = set_up(settings, context)
         self.device: torch.device = self.hardware.device
         self.comm = Communicator(context, self.device)
-        self.publish: Callable[..., None] = lambda **_: None  # takes fields of the run's status
-        self.log: Path | None = None  # gets a copy of what is said
+        self.writer: RunWriter | None = None  # rank 0's, while it trains a run
         self.notes: list[str] = []
-        self._published = 0.0
+        self.started, self._published = time.monotonic(), 0.0
         self.push(self._leave)
 
     def _leave(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -40,8 +39,12 @@ class Runtime(ExitStack):
     def say(self, message: str) -> None:
         if self.comm.is_main and not self.context.quiet:
             say(message)
-        if self.log:
-            with suppress(OSError), self.log.open("a") as file:
+        self.log(message)
+
+    def log(self, message: str) -> None:
+        """Add to the run's log.txt."""
+        if self.writer:
+            with suppress(OSError), self.writer.run.log.open("a", errors="backslashreplace") as file:
                 print(message, file=file)
 
     def note(self, message: str) -> None:
@@ -49,6 +52,10 @@ class Runtime(ExitStack):
         if message not in self.notes:
             self.notes.append(message)
             self.say(f"Note: {message}")
+
+    def publish(self, **status: Any) -> None:
+        if self.writer:
+            self.writer.publish(**status)
 
     def publish_now_and_then(self, **status: Any) -> None:
         if time.monotonic() - self._published > 0.5:
@@ -77,8 +84,8 @@ class Runtime(ExitStack):
         items = self.comm.from_main(lambda: items)
         with self.progress(title, len(items)) as advance:
             for start in range(0, len(items), self.comm.size):
-                for item in items[start + self.comm.rank : start + self.comm.size][:1]:
-                    work(item)
+                if start + self.comm.rank < len(items):
+                    work(items[start + self.comm.rank])
                 advance(start)
                 self.publish_now_and_then(phase=title, advanced=True)
                 self.stop_if_asked()

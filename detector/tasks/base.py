@@ -1,4 +1,4 @@
-"""What the loop, the store and the commands need from a task."""
+"""The contract between a task and the rest of the toolkit."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.config.settings import TrainConfig
-from detector.data.loading.dataset import Batch
+from detector.data.loading.batch import Batch
 from detector.data.records import NOTHING, Boxes, Records
 from detector.data.transforms.views import ResizePolicy
 from detector.evaluation.detections import Detections
@@ -20,6 +20,7 @@ from detector.evaluation.metrics import detection_metrics
 from detector.model.layers import Maps
 
 Output = dict[str, Tensor]
+MetricSums = dict[str, Tensor]  # losses or counts by name, which add up over batches and ranks
 Matcher = Callable[[Detections, Boxes], Matches]
 
 
@@ -27,13 +28,13 @@ Matcher = Callable[[Detections, Boxes], Matches]
 class InputSpec:
     """What a task wants from the backbone."""
 
-    fit: Literal["whole", "square", "center", "regions"]
+    fit: Literal["whole", "square", "center", "regions"]  # see ResizePolicy
     maps: int | None = None  # None is the backbone's usual number
-    pooled: bool = False
+    pooled: bool = False  # each map is averaged to 1 x 1
 
 
 class LossNormalizers(NamedTuple):
-    """The contents of a whole step, summed over all ranks and passes, and at least 1. Losses are divided by these."""
+    """What losses are divided by: counts over all ranks and microbatches of a step, each at least 1."""
 
     images: int
     objects: int
@@ -61,27 +62,34 @@ class PrepareContext:
 
     cache: Path
     digests: list[str]  # of the records' images
-    share: Callable[
-        [str, Callable[[int], None], list[int]], None
-    ]  # (title, work, items): done once, by all ranks together
+    pixel_range: tuple[float, float] | None
+    # share(title, work, items) calls work(item) once for each item, on any one rank.
+    share: Callable[[str, Callable[[int], None], list[int]], None]
 
 
 class Task(nn.Module, ABC):
-    """A head with its targets, loss, decoding and metrics."""
+    """A head with its targets, loss, decoding and metrics.
 
-    primary_metric: ClassVar[str] = "voc07_map"  # the metric that chooses the best model; higher is better
+    Training, scoring, prediction, the report and the export use nothing of a task but what is named here. A subclass
+    must give `forward`, `losses` and `candidates`; the defaults of the rest suit a detector.
+    """
+
+    Settings: ClassVar[type[TrainConfig]] = TrainConfig  # its fields become flags, recipe keys and sweep axes
+    primary_metric: ClassVar[str] = "voc07_map"  # the key of `metrics` that chooses the best epoch; higher is better
     has_boxes: ClassVar[bool] = True
-    one_each: ClassVar[bool] = False  # every candidate is an answer, with no NMS
+    skips_nms: ClassVar[bool] = False  # every candidate is an answer
     confusion_unit: ClassVar[str] = "images"  # what its confusion matrix counts
-    column_titles: ClassVar[dict[str, str]] = {}  # for per-class figures that mean something of its own
-    noise = 0  # uniform draws that a training sample brings along
+    column_titles: ClassVar[dict[str, str]] = {}  # the report's headings for per-class figures of its own
+    noise = 0  # how many uniform draws each training sample brings along, in `Batch.noise`
+    takes_regions = False  # it reads `Batch.regions`, which `prepared` and `regions_of` supply
 
-    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: Any, classes: int, maps: Maps) -> None:
+        """`settings` is an instance of `Settings`, and `classes` their number."""
         super().__init__()
         self.settings, self.classes = settings, classes
 
     @classmethod
-    def input_spec(cls, settings: TrainConfig) -> InputSpec:
+    def input_spec(cls, settings: Any) -> InputSpec:
         return InputSpec("center" if settings.center_crop else "whole")
 
     def chosen(self, records: Records) -> np.ndarray:
@@ -98,25 +106,30 @@ class Task(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, maps: list[Tensor], batch: Batch) -> Output:
-        """Raw predictions. Every parameter takes part, whatever the batch holds."""
+        """Raw predictions, from the backbone's (B, C, H, W) maps, finest first."""
 
     @abstractmethod
-    def losses(
-        self, output: Output, batch: Batch, normalizers: LossNormalizers
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """This batch's share of each loss term, and counts that add up over batches; one of them is `confusion`."""
+    def losses(self, output: Output, batch: Batch, normalizers: LossNormalizers) -> tuple[MetricSums, MetricSums]:
+        """This batch's share of each loss term, and any counts that add up over batches.
+
+        A count named `confusion`, from the method of that name, is drawn in TensorBoard and the report.
+        """
 
     @abstractmethod
-    def candidates(self, output: Output, batch: Batch) -> Candidates: ...
+    def candidates(self, output: Output, batch: Batch) -> Candidates:
+        """The decoded predictions."""
 
-    def summary(self, counts: dict[str, Tensor]) -> dict[str, float | None]:
-        """Metrics that follow from the summed counts."""
+    def summary(self, counts: MetricSums) -> dict[str, float | None]:
+        """Metrics that follow from the counts, summed over an epoch or a split."""
         return {}
 
     def metrics(
         self, detections: Detections, records: Records, resize_policy: ResizePolicy, min_score: float | None
     ) -> dict[str, Any]:
-        """Metrics of a whole split. Without `min_score`, as during training, choose one and skip what is slow."""
+        """Of a whole split: `primary_metric`, `min_score`, `per_class` (figures by class name) and any others.
+
+        Without `min_score`, as during training, choose the best threshold here.
+        """
         return detection_metrics(detections, records, with_coco=min_score is not None, min_score=min_score)
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:

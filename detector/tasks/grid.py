@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from detector.config.settings import TrainConfig, number
-from detector.data.loading.dataset import Batch
+from detector.config.settings import number
+from detector.config.tasks import GridSettings
+from detector.data.loading.batch import Batch
 from detector.data.records import NOTHING
 from detector.model.boxes import area, centres, clipped, giou_loss, image_fractions, iou, sides, take
 from detector.model.layers import WIDTH, Maps, Neck, OutputLayer, mlp
-from detector.tasks.base import Candidates, LossNormalizers, Output, Task, ratio
+from detector.tasks.base import Candidates, LossNormalizers, MetricSums, Output, Task, ratio
 
 _CELLS_PER_OBJECT = 8  # about how many hold a typical object
 _DIRECT_SCALE = 0.2  # slows the shortcut from backbone to classes, which has many inputs
@@ -93,9 +94,11 @@ def best_candidates(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]
 
 
 class GridTask(Task):
+    Settings = GridSettings
+    settings: GridSettings
     confusion_unit = "cells of the grid"
 
-    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: GridSettings, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         self.neck = Neck(maps, number(settings.grid_stride))
         bias = torch.tensor([math.log(_PRIOR / (1 - _PRIOR))] * classes + [1.0] * 4)
@@ -139,9 +142,7 @@ class GridTask(Task):
         terms = {"cell_class": class_loss / normaliser, "cell_box": box_loss / normaliser}
         return CellLosses(terms, assignment, labels, fit)
 
-    def losses(
-        self, output: Output, batch: Batch, normalizers: LossNormalizers
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def losses(self, output: Output, batch: Batch, normalizers: LossNormalizers) -> tuple[MetricSums, MetricSums]:
         terms, (_, held, unsure), labels, fit = self.cell_losses(output, batch, normalizers)
         best, predicted = output["cell_logits"].detach().max(-1)
         predicted = torch.where(best.sigmoid() > 0.3, predicted, NOTHING)
@@ -149,9 +150,8 @@ class GridTask(Task):
         right = held & (predicted == labels)
         return terms, {"confusion": confusion, "iou_and_cells": torch.stack([(fit * right).sum(), right.float().sum()])}
 
-    def summary(self, counts: dict[str, Tensor]) -> dict[str, float | None]:
-        # A checkpoint's counts from before this figure existed lack it.
-        return {"mean_iou": ratio(*counts.get("iou_and_cells", torch.zeros(2)))}
+    def summary(self, counts: MetricSums) -> dict[str, float | None]:
+        return {"mean_iou": ratio(*counts["iou_and_cells"])}
 
     def candidates(self, output: Output, batch: Batch) -> Candidates:
         scores, cells, labels = best_candidates(

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detector.config.settings import TrainConfig, number
-from detector.data.loading.dataset import Batch
+from detector.config.settings import number
+from detector.config.tasks import LocalizeSettings
+from detector.data.loading.batch import Batch
 from detector.data.records import Boxes, Records, areas
 from detector.data.transforms.views import ResizePolicy
 from detector.evaluation.detections import Detections
@@ -17,7 +18,7 @@ from detector.evaluation.matching import MATCH_IOU, overlaps
 from detector.evaluation.metrics import all_point_ap, best_threshold, share
 from detector.model.boxes import clipped, from_image_fractions, giou_loss, image_fractions, take
 from detector.model.layers import WIDTH, Maps, Neck, flattened, mlp, standardised
-from detector.tasks.base import Candidates, InputSpec, Judged, LossNormalizers, Matcher, Output, Task
+from detector.tasks.base import Candidates, InputSpec, Judged, LossNormalizers, Matcher, MetricSums, Output, Task
 from detector.tasks.grid import cell_centres, decode_boxes
 from detector.utils.errors import UserError
 
@@ -25,15 +26,17 @@ from detector.utils.errors import UserError
 class LocalizeTask(Task):
     """On pooled features the head is two small networks. On a map, each cell offers a box and the head weighs them."""
 
+    Settings = LocalizeSettings
+    settings: LocalizeSettings
     primary_metric = "localization_ap"
-    one_each = True
+    skips_nms = True
     column_titles: ClassVar = {
         "ap": "Presence AP",
         "precision": 'Share of "present" answers correct',
         "recall": "Share of present objects noticed",
     }
 
-    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: LocalizeSettings, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         if classes != 1:
             raise UserError(f"--task localize learns one class, and the data has {classes}. Name it with --classes.")
@@ -43,7 +46,7 @@ class LocalizeTask(Task):
         self.attention = None if maps.pooled else nn.Linear(WIDTH, 1)
 
     @classmethod
-    def input_spec(cls, settings: TrainConfig) -> InputSpec:
+    def input_spec(cls, settings: LocalizeSettings) -> InputSpec:
         pooled = settings.pooling == "average"
         return InputSpec("center" if settings.center_crop else "whole", maps=1 if pooled else None, pooled=pooled)
 
@@ -73,9 +76,7 @@ class LocalizeTask(Task):
         box = take(batch.boxes, there.int().argmax(1, True))[:, 0] * there.any(1, True)
         return {"labels": there.any(1).float(), "boxes": image_fractions(box, batch.shape)}
 
-    def losses(
-        self, output: Output, batch: Batch, normalizers: LossNormalizers
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def losses(self, output: Output, batch: Batch, normalizers: LossNormalizers) -> tuple[MetricSums, MetricSums]:
         present, fractions = self.targets(batch).values()
         box = from_image_fractions(fractions, batch.shape)
         errors = giou_loss(output["box"], box) + (image_fractions(output["box"], batch.shape) - fractions).abs().sum(1)

@@ -1,6 +1,7 @@
 """A backbone, cut in two, and a task's head; and the file that holds them."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -11,15 +12,18 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from detector.config.settings import number
-from detector.data.loading.dataset import Batch
+from detector.config.code import is_code
+from detector.config.settings import TrainConfig, number
+from detector.config.tasks import task_class, task_settings
+from detector.data.loading.batch import Batch
 from detector.data.transforms.views import ResizePolicy
-from detector.model.backbones import build_backbone
+from detector.model.backbones import Backbone, build_backbone
 from detector.model.layers import ChannelScale, Maps, OutputLayer
+from detector.model.own_backbone import build_own_backbone
 from detector.runs.folder import model_file
 from detector.runs.model_config import ModelConfig, not_a_model
-from detector.tasks import task_class
-from detector.tasks.base import Output
+from detector.runtime.seeding import seeded
+from detector.tasks.base import InputSpec, Output, Task
 from detector.utils.errors import UserError
 from detector.utils.files import write_file
 
@@ -27,15 +31,15 @@ from detector.utils.files import write_file
 class Model(nn.Module):
     def __init__(self, config: ModelConfig, backbone_weights: Path | None = None) -> None:
         super().__init__()
-        self.config, settings = config, config.settings
-        kind = task_class(settings.task)
-        input_spec = kind.input_spec(settings)
-        maps = settings.feature_maps if isinstance(settings.feature_maps, int) else input_spec.maps
-        self.backbone = build_backbone(settings.backbone, maps, backbone_weights, number(settings.image_size))
-        self.pooled = input_spec.pooled
-        fit = "square" if input_spec.fit == "whole" and self.backbone.is_fixed else input_spec.fit
+        self.config, settings = config, task_settings(config.settings)
+        kind = _checked_task(settings)
+        spec, size = kind.input_spec(settings), number(settings.image_size)
+        with seeded(settings.seed):
+            self.backbone = _backbone(settings, spec, backbone_weights)
+        self.pooled = spec.pooled
+        fit = "square" if spec.fit == "whole" and self.backbone.is_fixed else spec.fit
         self.resize_policy = ResizePolicy(
-            fit, number(settings.image_size), self.backbone.multiple, self.backbone.crop_share, config.pixel_range
+            fit, size, self.backbone.multiple, self.backbone.crop_share, config.pixel_range
         )
         self.depth = len(self.backbone.stages)
         unfrozen = {"none": 0, "all": self.depth}.get(str(settings.unfreeze), settings.unfreeze)
@@ -44,15 +48,18 @@ class Model(nn.Module):
             raise UserError(
                 f"--unfreeze is {unfrozen}, but {settings.backbone} has {self.depth} stages. Use fewer, or `all`."
             )
-        self.backbone.stages[: self.cut].requires_grad_(False)
+        self.backbone.requires_grad_(True).stages[: self.cut].requires_grad_(False)
         self._has_depthwise = any(isinstance(each, nn.Conv2d) and each.groups > 1 for each in self.backbone.modules())
         self.scales = nn.ModuleList(ChannelScale(channels) for channels in self.backbone.channels)
         count_values = partial(self.backbone.count_values, self.resize_policy.shape(1, 1))
         self.maps = Maps(self.backbone.channels, self.backbone.strides, self.pooled, count_values)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(settings.seed)
+        with seeded(settings.seed):
             self.task = kind(settings, len(config.classes), self.maps)
         self.task.to(memory_format=torch.channels_last)
+
+    @property
+    def has_own_code(self) -> bool:
+        return is_code(self.config.settings.task) or is_code(self.config.settings.backbone)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -88,8 +95,11 @@ class Model(nn.Module):
             assert isinstance(scale, ChannelScale)
             scale.fit(torch.stack(column).sum(0))
 
-    def inherit(self, earlier: "Model") -> None:
-        """Take an earlier model's backbone, and all of its head that fits. With other classes, answers start anew."""
+    def inherit(self, earlier: "Model") -> list[str]:
+        """Take an earlier model's backbone, and all of its head that fits; with other classes, no output layer.
+
+        Returns the names of the head's other tensors that it has no match for.
+        """
         try:
             self.backbone.load_state_dict(earlier.backbone.state_dict())
         except RuntimeError:
@@ -97,40 +107,62 @@ class Model(nn.Module):
             raise UserError(
                 f"--init: that model's backbone is {was.backbone} at {was.image_size} px, and does not fit this run's."
             ) from None
+        own = self.task.state_dict()
         if (self.maps.channels, self.pooled) != (earlier.maps.channels, earlier.pooled):
-            return
+            return list(own)
         self.scales.load_state_dict(earlier.scales.state_dict())
-        answers = tuple(f"{name}." for name, module in self.task.named_modules() if isinstance(module, OutputLayer))
-        own, anew = self.task.state_dict(), answers if self.classes != earlier.classes else ()
-        theirs = {
-            name: each for name, each in earlier.task.state_dict().items() if name in own and not name.startswith(anew)
+        if self.classes != earlier.classes:
+            outputs = tuple(f"{name}." for name, each in self.task.named_modules() if isinstance(each, OutputLayer))
+            own = {name: each for name, each in own.items() if not name.startswith(outputs)}
+        fitting = {
+            name: each
+            for name, each in earlier.task.state_dict().items()
+            if name in own and each.shape == own[name].shape
         }
-        self.task.load_state_dict(
-            {name: each for name, each in theirs.items() if each.shape == own[name].shape}, strict=False
-        )
+        self.task.load_state_dict(fitting, strict=False)
+        return [name for name in own if name not in fitting]
 
     def trained_state(self) -> dict[str, Tensor]:
         """All that differs from the pretrained backbone."""
         tensors: dict[str, Tensor] = {name: each for name, each in self.named_parameters() if each.requires_grad}
-        tensors |= dict(self.scales.named_buffers("scales"))
+        tensors |= self.scales.state_dict(prefix="scales.") | self.task.state_dict(prefix="task.")
         return {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}
 
     def save(self, path: Path, min_score: float) -> None:
-        tensors = {name: each.cpu().contiguous() for name, each in self.state_dict().items()}
+        tensors = {
+            name: each.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, each in self.state_dict().items()
+        }
         write_file(
             path, safetensors.torch.save(tensors, dataclasses.replace(self.config, min_score=min_score).metadata())
         )
 
     @classmethod
-    def load(cls, run: str | Path) -> "Model":
+    def load(cls, run: str | Path, trust_code: bool = False) -> "Model":
         """From a run folder or its model file. Needs nothing else, and no network."""
         path = model_file(run)
-        model = cls(ModelConfig.read(path))
+        model = cls(ModelConfig.read(path, trust_code))
         try:
             model.load_state_dict(safetensors.torch.load_file(path))
         except (SafetensorError, RuntimeError) as error:
             raise not_a_model(path, error) from None
         return model.eval()
+
+
+def _checked_task(settings: TrainConfig) -> type[Task]:
+    kind = task_class(settings)
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise UserError(f"--task {settings.task} must be a subclass of detector.Task.")
+    if inspect.isabstract(kind):
+        raise UserError(f"--task {settings.task} lacks {' and '.join(sorted(kind.__abstractmethods__))}.")
+    return kind
+
+
+def _backbone(settings: TrainConfig, spec: InputSpec, weights: Path | None) -> Backbone:
+    maps = settings.feature_maps if isinstance(settings.feature_maps, int) else spec.maps
+    if is_code(settings.backbone):
+        return build_own_backbone(settings.own_code(settings.backbone), maps, weights)
+    return build_backbone(settings.backbone, maps, weights, number(settings.image_size))
 
 
 def _computing_in(dtype: torch.dtype, batch: Batch) -> AbstractContextManager:

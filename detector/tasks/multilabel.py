@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from detector.config.settings import TrainConfig
-from detector.data.loading.dataset import Batch
+from detector.config.tasks import MultilabelSettings
+from detector.data.loading.batch import Batch
 from detector.data.records import NOTHING, Boxes, Records
 from detector.data.transforms.views import ResizePolicy
 from detector.evaluation.detections import Detections
 from detector.evaluation.matching import Matches
 from detector.evaluation.metrics import all_point_ap, best_threshold, mean, share, voc07_ap
 from detector.model.layers import Maps, flattened, mlp
-from detector.tasks.base import Candidates, InputSpec, Judged, LossNormalizers, Matcher, Output, Task
+from detector.tasks.base import Candidates, InputSpec, Judged, LossNormalizers, Matcher, MetricSums, Output, Task
 
 
 def log_top_k(logits: Tensor, k: int, temperature: float) -> Tensor:
@@ -28,12 +28,14 @@ def log_top_k(logits: Tensor, k: int, temperature: float) -> Tensor:
 
 
 class MultilabelTask(Task):
+    Settings = MultilabelSettings
+    settings: MultilabelSettings
     primary_metric = "map"
     has_boxes = False
-    one_each = True
+    skips_nms = True
     confusion_unit = "labels"
 
-    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: MultilabelSettings, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         self.gumbel = settings.loss == "gumbel"
         # The Gumbel loss only ranks, so it gets one more output to rank against: "no further class".
@@ -41,7 +43,7 @@ class MultilabelTask(Task):
         self.noise = (classes + 1) * self.gumbel
 
     @classmethod
-    def input_spec(cls, settings: TrainConfig) -> InputSpec:
+    def input_spec(cls, settings: MultilabelSettings) -> InputSpec:
         pooled = settings.pooling != "none"
         return InputSpec("center" if settings.center_crop else "whole" if pooled else "square", maps=1, pooled=pooled)
 
@@ -58,9 +60,7 @@ class MultilabelTask(Task):
         present = (is_class & batch.counted[..., None]).any(1)
         return {"labels": present, "ignored": is_class.any(1) & ~present}
 
-    def losses(
-        self, output: Output, batch: Batch, normalizers: LossNormalizers
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def losses(self, output: Output, batch: Batch, normalizers: LossNormalizers) -> tuple[MetricSums, MetricSums]:
         (present, unsure), logits = self.targets(batch).values(), output["logits"]
         if self.gumbel:
             loss = self._gumbel_loss(output["raw"], present, unsure, batch.noise)

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from detector.config.settings import TrainConfig, number
+from detector.config.settings import number
+from detector.config.tasks import RegionSettings
 from detector.data.images import read_image
-from detector.data.loading.dataset import Batch
+from detector.data.loading.batch import Batch
 from detector.data.proposals import ProposalFile, SearchCache, as_regions, selective_search
 from detector.data.records import NOTHING, PADDING, UNLABELLED, Records
 from detector.evaluation.matching import MATCH_IOU
 from detector.model.boxes import as_fractions, clipped, fast_nms, from_fractions, iou, pairwise_iou, sides, take
 from detector.model.layers import WIDTH, Maps, Neck, Pointwise, flattened, mlp, roi_align, standardised
-from detector.tasks.base import Candidates, InputSpec, LossNormalizers, Output, PrepareContext, Task, ratio
+from detector.tasks.base import Candidates, InputSpec, LossNormalizers, MetricSums, Output, PrepareContext, Task, ratio
 from detector.tasks.grid import GridTask, best_candidates
 from detector.utils.errors import UserError
 
@@ -32,12 +33,15 @@ def _given(batch: Batch) -> Output:
 
 
 class RegionTask(Task):
+    Settings = RegionSettings
+    settings: RegionSettings
     confusion_unit = "regions"
 
-    def __init__(self, settings: TrainConfig, classes: int, maps: Maps) -> None:
+    def __init__(self, settings: RegionSettings, classes: int, maps: Maps) -> None:
         super().__init__(settings, classes, maps)
         self.proposer: GridTask | None = None
         self.neck: Neck | None = None
+        self.takes_regions = settings.proposals != "learned"
         if settings.proposals == "learned":
             # The proposals' boxes are learned even where the classifier trains by itself.
             self.proposer = GridTask(dataclasses.replace(settings, box_weight=1.0), classes, maps)
@@ -58,7 +62,7 @@ class RegionTask(Task):
         self.whole: Tensor
 
     @classmethod
-    def input_spec(cls, settings: TrainConfig) -> InputSpec:
+    def input_spec(cls, settings: RegionSettings) -> InputSpec:
         if settings.features == "roi":
             return super().input_spec(settings)
         if settings.proposals == "learned":
@@ -74,10 +78,17 @@ class RegionTask(Task):
         if source == "learned":
             regions = []
         elif source == "selective-search":
-            kept, paths, digests = SearchCache(context.cache), records.paths.tolist(), context.digests
+            kept, paths, digests = (
+                SearchCache(context.cache, context.pixel_range),
+                records.paths.tolist(),
+                context.digests,
+            )
 
             def search(index: int) -> None:
-                kept.write(digests[index], selective_search(read_image(paths[index]), records.sizes[index]))
+                kept.write(
+                    digests[index],
+                    selective_search(read_image(paths[index], 1, context.pixel_range), records.sizes[index]),
+                )
 
             context.share(
                 "Selective search", search, [at for at, each in enumerate(digests) if not kept.path(each).exists()]
@@ -158,9 +169,7 @@ class RegionTask(Task):
         unsure = (labels == NOTHING) & ((overlaps * batch.ignored[:, None]).amax(-1) >= MATCH_IOU)
         return labels, boxes, (labels != PADDING) & ~unsure & (sides(output["regions"]) > 0).all(-1), overlaps
 
-    def losses(
-        self, output: Output, batch: Batch, normalizers: LossNormalizers
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def losses(self, output: Output, batch: Batch, normalizers: LossNormalizers) -> tuple[MetricSums, MetricSums]:
         labels, true_boxes, counted, overlaps = self._targets(output, batch)
         regions, logits, positive = output["regions"], output["logits"], counted & (labels >= 0)
         cross_entropy = functional.cross_entropy(
@@ -189,7 +198,7 @@ class RegionTask(Task):
         }
         return terms, counts
 
-    def summary(self, counts: dict[str, Tensor]) -> dict[str, float | None]:
+    def summary(self, counts: MetricSums) -> dict[str, float | None]:
         return {
             "region_accuracy": ratio(counts["right"], counts["confusion"].sum()),
             "mean_iou": ratio(counts["iou"], counts["confusion"].diagonal()[1:].sum()),

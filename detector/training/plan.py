@@ -3,18 +3,23 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from detector.config.settings import Settings, cache_folder, check, part
+from detector.config.code import is_code
+from detector.config.settings import Settings, cache_folder, part
 from detector.config.source import Source
+from detector.config.values import all_values, check, for_its_task, with_absolute_paths, with_values
 from detector.data.dataset import absolute
 from detector.data.images import PixelRange, measure_pixel_range
 from detector.data.records import Records, areas
 from detector.data.training import training_data
 from detector.model.weights import find_weights
 from detector.runs.folder import model_file
+from detector.runs.lifecycle import RunSpec
 from detector.runs.model_config import ModelConfig
 from detector.utils.errors import UserError
 
@@ -29,28 +34,26 @@ class Plan:
     train: Records
     val: Records
     class_ids: dict[str, int]
-    weights: Path | None  # the backbone's; None when --init brings them
+    weights: Path | None  # the backbone's; None when --init or an own backbone brings them
     notes: list[str]
     pixel_range: PixelRange | None
 
-    @property
-    def annotations_digest(self) -> str:
-        return self.train.digest()[:16] + self.val.digest()[:16]
+    @cached_property
+    def spec(self) -> RunSpec:
+        return RunSpec(self.settings, self.train.digest()[:16] + self.val.digest()[:16])
 
-    def description(self) -> str:
-        settings = self.settings
-        return "\n".join(
-            [
-                (
-                    f"Data: {len(self.train)} training and {len(self.val)} validation images, "
-                    f"{len(self.train.classes)} classes"
-                ),
-                *(f"  Note: {note}" for note in self.notes),
-                f"Model: {settings.task} on {settings.backbone}, unfreeze {settings.unfreeze}, "
-                f"{settings.image_size} px, "
-                f"{settings.epochs} epochs in batches of {settings.batch_size}",
-            ]
-        )
+    def description(self, most_notes: int | None = 6) -> str:
+        settings, notes = self.settings, self.notes[:most_notes]
+        if rest := len(self.notes) - len(notes):
+            notes.append(f"and {rest} more, which log.txt and the report will list")
+        lines = [
+            f"Data: {len(self.train)} training and {len(self.val)} validation images, "
+            f"{len(self.train.classes)} classes",
+            *(f"  Note: {note}" for note in notes),
+            f"Model: {settings.task} on {settings.backbone}, unfreeze {settings.unfreeze}, {settings.image_size} px, "
+            f"{settings.epochs} epochs in batches of {settings.batch_size}",
+        ]
+        return "\n".join(lines)
 
 
 def make_plan(settings: Settings, check_images: bool = False) -> Plan:
@@ -59,7 +62,12 @@ def make_plan(settings: Settings, check_images: bool = False) -> Plan:
     `check_images` decodes each image too, which is no work for a login node. A job does it as it starts.
     """
     check(settings)
-    settings = with_absolute_paths(settings)
+    settings = located(settings)
+    if settings.augment and not is_code(settings.augment):
+        raise UserError(f"--augment is {settings.augment!r}; name a function as FILE.py:name.")
+    settings.require_trust()
+    for code in settings.code.values():  # what does not import is refused before anything begins
+        code.load()
     data = training_data(
         part(Source, settings),
         cache_folder(settings.cache),
@@ -74,20 +82,17 @@ def make_plan(settings: Settings, check_images: bool = False) -> Plan:
     for name, records in ((settings.train_split, train), ("validation", val)):
         if not records.object_counts().any():
             raise UserError(f"--data: the {name} images hold no object of {', '.join(classes) or 'any class'}.")
-    if settings.init:
-        ModelConfig.read(model_file(settings.init))
-    pixel_range = measure_pixel_range(train.paths.tolist())
+    earlier = ModelConfig.read(model_file(settings.init)) if settings.init else None
+    pixel_range = measure_pixel_range(train.paths.tolist()) or (earlier.pixel_range if earlier else None)
+    if settings.pixel_range == "each":
+        pixel_range = None
     weights = None if settings.init else find_weights(settings.backbone, settings.weights)
     return Plan(resolved(settings, train), train, val, data.class_ids, weights, data.notes, pixel_range)
 
 
-def with_absolute_paths(settings: Settings) -> Settings:
-    files = {name: getattr(settings, name) for name in ("weights", "init")}
-    files["cache"] = settings.cache if settings.cache != "none" else None
-    if settings.proposals not in ("learned", "given", "selective-search"):
-        files["proposals"] = settings.proposals
-    paths = {name: str(Path(path).expanduser().absolute()) for name, path in files.items() if path}
-    return dataclasses.replace(settings, data=absolute(settings.data), **paths)  # type: ignore[arg-type]
+def located(settings: Settings) -> Settings:
+    """The same settings, however the working folder changes."""
+    return dataclasses.replace(with_absolute_paths(settings), data=absolute(settings.data))
 
 
 def _with_objects_first(records: Records) -> Records:
@@ -113,7 +118,9 @@ def resolved(settings: Settings, train: Records) -> Settings:
         "grid_stride": 8 if small_share * size < _SMALL_BOX_PIXELS * 0.6 else 16,
         "max_detections": max(100, min(2 * int(np.quantile(train.object_counts(), 0.99)), 1000)),
     }
-    changes = {name: value for name, value in automatic.items() if getattr(settings, name) == "auto"}
+    changes: dict[str, Any] = {
+        name: value for name, value in automatic.items() if all_values(settings).get(name) == "auto"
+    }
     changes |= {"procs": 1, "workers": 0} if settings.debug else {}
     changes |= {"unfreeze": "none"} if settings.unfreeze == 0 else {}
-    return dataclasses.replace(settings, **changes)  # type: ignore[arg-type]
+    return for_its_task(with_values(settings, changes))

@@ -1,22 +1,32 @@
-"""Training on this machine. Bad input is refused before torch is even imported."""
+"""Beginning a run. Bad input is refused before torch is even imported."""
 
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from detector.runs.folder import RunFolder
-from detector.runtime.launch import RankContext, launch
+from detector.runs.lifecycle import RunSpec, has_work
+from detector.runs.register import remember
+from detector.runtime.context import RankContext
+from detector.runtime.launch import launch
 from detector.training.plan import Plan
 from detector.utils.errors import TrainingError, UserError
 from detector.utils.lease import current_holder
+from detector.utils.progress import say
+
+
+def announce(plan: Plan, spec: RunSpec, job: str | None = None) -> bool:
+    """Say what will be trained, and list the run for `detector status`. False if it is finished already."""
+    if not has_work(spec, job):
+        return False
+    remember(spec.run)
+    say(plan.description())
+    return True
 
 
 def start(plan: Plan, **context: Any) -> dict[str, Any]:
-    """Train, or go on training, with `procs` ranks. `seat` holds fields of each rank's Seat."""
-    assert plan.settings.out
-    run = RunFolder(plan.settings.out)
-    run.check_usable(plan.settings, plan.annotations_digest)
-    if run.status().state == "finished":
+    """Train, or go on training, with `procs` ranks on this machine. `context` holds fields of each RankContext."""
+    run = plan.spec.run
+    if not has_work(plan.spec, context.get("job")):
         return run.read_metrics()
     try:
         return launch(partial(_rank, plan), plan.settings.procs, **context)

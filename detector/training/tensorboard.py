@@ -9,15 +9,15 @@ from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
 
-class Board:
-    def __init__(self, folder: Path, step: int, extent: Mapping[str, int]) -> None:
-        """Continue after `step`. Events beyond `extent`, the files' lengths at that checkpoint, are cut off."""
+class EventWriter:
+    def __init__(self, folder: Path, step: int, sizes: Mapping[str, int]) -> None:
+        """Continue after `step`. Events beyond `sizes`, the files' lengths at that checkpoint, are cut off."""
         self.folder = folder
         for path in folder.glob("events.out.tfevents.*"):
-            if path.name not in extent:
+            if path.name not in sizes:
                 path.unlink()
-            elif path.stat().st_size > extent[path.name]:
-                os.truncate(path, extent[path.name])
+            elif path.stat().st_size > sizes[path.name]:
+                os.truncate(path, sizes[path.name])
         # A TensorBoard that is open has read those events already; purge_step makes it forget them.
         self._writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, flush_secs=10)
 
@@ -36,7 +36,7 @@ class Board:
         counts = (right, wrong, (~correct).sum() - wrong, positives - right)
         self._writer.add_pr_curve_raw(tag, *counts, right / (right + wrong).clip(1), right / positives, step)
 
-    def extent(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, int]:
         self._writer.flush()
         return {path.name: path.stat().st_size for path in self.folder.glob("events.out.tfevents.*")}
 

@@ -1,5 +1,6 @@
 """Messages and progress on standard error: a bar in a terminal, plain lines in a log file."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +13,13 @@ Advance = Callable[[int], None]
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except BrokenPipeError:  # as in `detector train 2>&1 | head`: the work goes on unheard
+        streams = [stream for stream in (1, 2) if os.path.sameopenfile(stream, 2)]
+        with open(os.devnull, "w") as nowhere:
+            for stream in streams:
+                os.dup2(nowhere.fileno(), stream)
 
 
 def duration(seconds: float) -> str:

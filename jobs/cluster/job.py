@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from detector.config.settings import Compute, cache_folder
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 from detector.utils.errors import Stopped, TrainingError, UserError
 from detector.utils.garbage import collect_garbage_rarely
 from slurm import commands

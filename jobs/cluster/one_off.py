@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from detector.runs.folder import model_file
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 from detector.utils.errors import TrainingError
 from detector.utils.files import replacing
 from detector.utils.progress import say

@@ -1,6 +1,5 @@
 """`detector cache`."""
 
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +8,14 @@ from typing import Literal
 
 import tyro
 
-from detector.config.settings import Settings, cache_folder
+from detector.config.settings import cache_folder
 from detector.features.cache import entries, remove
-from detector.utils.files import as_text, write_json
+from detector.utils.files import as_text
 from detector.utils.progress import byte_size
+from jobs.cluster.reservations import reserved_backbones
 from jobs.flags import parse
 from jobs.output import print_json, table
 from slurm import commands
-from slurm.errors import SlurmError
 from slurm.profiles import load_profile
 
 
@@ -36,31 +35,10 @@ class CacheFlags:
     """list: print JSON."""
 
 
-def reserve(settings: Settings, job_id: str) -> None:
-    """Keep `prune` off a backbone's features while a job waits. Which store it will want is known only once it runs."""
-    if settings.cache != "none":
-        write_json(cache_folder(settings.cache) / "queued" / job_id, settings.backbone)
-
-
-def _reservations(cache: Path) -> dict[str, str]:
-    """The backbone of each job that is still in the queue, or may be."""
-    backbones = {}
-    for path in cache.glob("queued/[!.]*"):
-        try:
-            job = commands.queued_state(path.name)
-            if not (job and job.is_active):
-                path.unlink()
-                continue
-        except SlurmError:
-            pass
-        backbones[f"job {path.name}"] = json.loads(path.read_bytes())
-    return backbones
-
-
 def main(arguments: Sequence[str]) -> int:
     flags = parse(CacheFlags, "cache", arguments)
     cache = cache_folder(flags.cache, load_profile(flags.profile).scratch_folder())
-    reservations, rows, freed = _reservations(cache), [], 0
+    reservations, rows, freed = reserved_backbones(cache), [], 0
     for entry in entries(cache, commands.attempt_is_alive):
         about = entry.about
         users = sorted(

@@ -1,10 +1,12 @@
 """`detector completion`."""
 
-import dataclasses
 import importlib
+import re
 from collections.abc import Sequence
 
-from detector.config.settings import flag
+from detector.config.fields import fields_of, flag
+from detector.config.settings import TrainConfig
+from detector.config.tasks import BuiltInSettings
 from detector.utils.errors import UserError
 from jobs.cli import COMMANDS
 
@@ -33,16 +35,14 @@ def main(arguments: Sequence[str]) -> int:
         for command in COMMANDS
         if command != "completion"
     ]
-    print("autoload -U +X bashcompinit && bashcompinit\n" * (arguments[0] == "zsh"), end="")
+    if arguments[0] == "zsh":
+        print("autoload -U +X bashcompinit && bashcompinit")
     print(_SCRIPT.format(commands=" ".join(COMMANDS), cases="\n".join(cases)))
     return 0
 
 
 def _flags(command: str) -> list[str]:
     kind = getattr(importlib.import_module(f"jobs.commands.{command}"), f"{command.capitalize()}Flags")
-    fields = [
-        field
-        for field in dataclasses.fields(kind)
-        if "Positional" not in str(field.type) and "Suppress" not in str(field.type)
-    ]
+    settings = fields_of(kind) | (fields_of(BuiltInSettings) if issubclass(kind, TrainConfig) else {})
+    fields = [field for field in settings.values() if not re.search("Positional|Suppress", str(field.type))]
     return [flag(f"no_{field.name}" if field.default is True else field.name) for field in fields] + ["--help"]

@@ -19,7 +19,8 @@ from detector.evaluation.checker import check_one_image
 from detector.evaluation.results import score_file
 from detector.inference.subject import Subject, data_notes, default_split, subject_of
 from detector.runs.folder import RunFolder, model_file
-from detector.runtime.launch import RankContext, launch
+from detector.runtime.context import RankContext
+from detector.runtime.launch import launch
 from detector.utils.errors import UserError
 from detector.utils.files import as_text, beginning
 from detector.utils.progress import say
@@ -60,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
     compute = run.with_its_cache(part(Compute, flags))
     submission = prepare_one_off("evaluate", flags.run, flags, flags.procs) if flags.wants_slurm else None
     compute = on_cluster(compute, submission) if submission else compute
-    subject = subject_of(model, part(Source, flags), flags.split, cache_folder(compute.cache))
+    subject = subject_of(model, part(Source, flags), flags.split, compute)
     subject = subject.to_score(flags.keep_copies)
     say(f"Scoring the {subject.split} split: {len(subject.records)} images")
     work = partial(_rank, model, subject, compute, flags.json)

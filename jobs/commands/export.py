@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tyro
 
+from detector.config.settings import Trust
 from detector.inference.subject import run_around
 from detector.runs.folder import MODEL, model_file
 from detector.utils.errors import UserError
@@ -15,8 +16,8 @@ from jobs.flags import parse
 from jobs.output import shown
 
 
-@dataclass(frozen=True)
-class ExportFlags:
+@dataclass(frozen=True, kw_only=True)
+class ExportFlags(Trust):
     """Write a model as ONNX, with its resizing, decoding and NMS."""
 
     run: tyro.conf.Positional[str]
@@ -40,6 +41,6 @@ def main(arguments: Sequence[str]) -> int:
     from detector.tasks.model import Model
 
     with outputs.replacing(path.name) as partial:
-        export_onnx(Model.load(source), partial)
+        export_onnx(Model.load(source, flags.trust_code), partial)
     print(shown(path))
     return 0

@@ -8,11 +8,11 @@ from detector.config.settings import Compute, Settings, TrainConfig, cache_folde
 from detector.config.source import Source
 from detector.data.dataset import open_dataset
 from detector.data.formats.layout import split_name
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 from detector.training.plan import make_plan
 from detector.utils.errors import UserError
-from detector.utils.files import replacing
-from jobs.flags import parse, recipe_settings
+from detector.utils.outputs import OutputFolder
+from jobs.flags import parse
 from jobs.output import shown, table
 
 
@@ -29,14 +29,18 @@ class FeaturesFlags(Compute, TrainConfig, Source):
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = parse(FeaturesFlags, "features", arguments, recipe_settings(arguments))
+    flags = parse(FeaturesFlags, "features", arguments)
     if not flags.out or Path(flags.out).is_dir():
         raise UserError("--out must name the file to write, such as features.pt.")
-    plan = make_plan(Settings(**{name: value for name, value in vars(flags).items() if hasattr(Settings, name)}))
+    out = Path(flags.out)
+    outputs = OutputFolder(out.parent)
+    outputs.check([out.name])
+    plan = make_plan(Settings(**{name: value for name, value in vars(flags).items() if name in vars(Settings())}))
     records = {"train": plan.train, "val": plan.val}.get(split_name(flags.split))
     if records is None:
         records = (
-            open_dataset(flags, cache_folder(flags.cache))
+            open_dataset(flags, cache := cache_folder(flags.cache))
+            .usable(cache, check_images=False)
             .split(flags.split, "--split")
             .with_classes(plan.train.classes)
         )
@@ -48,7 +52,7 @@ def main(arguments: Sequence[str]) -> int:
 
     with Runtime(plan.settings, RankContext()) as runtime:
         tensors = split_tensors(first_model(plan), records, runtime)
-    with replacing(Path(flags.out)) as partial:
+    with outputs.replacing(out.name) as partial:
         torch.save(tensors, partial)
     print(
         f"{shown(flags.out)}\n"

@@ -9,13 +9,16 @@ import numpy as np
 
 from detector.config.settings import Settings, TrainConfig, cache_folder, part
 from detector.config.source import Source
+from detector.config.tasks import GridSettings, task_settings
+from detector.config.values import with_values
 from detector.data.dataset import Dataset, open_dataset
+from detector.data.images import measure_pixel_range
 from detector.data.survey import listing, survey, with_validation
 from detector.data.training import chosen_classes
 from detector.training.plan import resolved
 from detector.utils.outputs import OutputFolder
 from detector.utils.progress import say
-from jobs.flags import parse, recipe_settings
+from jobs.flags import parse
 from jobs.output import cell, print_json, shown, table
 
 _MOST_PROBLEMS_SHOWN = 100
@@ -38,7 +41,7 @@ class InspectFlags(TrainConfig, Source):
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = parse(InspectFlags, "inspect", arguments, recipe_settings(arguments))
+    flags = parse(InspectFlags, "inspect", arguments)
     cache = cache_folder(flags.cache)
     dataset = open_dataset(flags, cache)
     dataset = with_validation(dataset.usable(cache, check_images=True) if flags.skip_broken else dataset)
@@ -65,8 +68,15 @@ def _draw(dataset: Dataset, flags: InspectFlags, broken: set[str]) -> dict[str, 
         say("No pictures: there is no readable image with an object.")
         return {}
     settings = resolved(Settings(**vars(part(TrainConfig, flags))), records)
-    views = GridViews(Model(ModelConfig(part(TrainConfig, settings), records.classes)), records)
-    pictures = {f"{name}.png": picture for name, picture in (*overview_pictures(dataset, records), *views.pictures())}
+    pixel_range = measure_pixel_range(records.paths.tolist())
+    model = Model(ModelConfig(part(TrainConfig, settings), records.classes, pixel_range=pixel_range))
+    views = GridViews(
+        model, task_settings(with_values(settings, flags.task_values | settings.task_values), GridSettings), records
+    )
+    pictures = {
+        f"{name}.png": picture
+        for name, picture in (*overview_pictures(dataset, records, pixel_range), *views.pictures())
+    }
     folder = OutputFolder(Path(str(flags.out)))
     folder.check(pictures)
     for name, picture in pictures.items():

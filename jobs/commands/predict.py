@@ -12,15 +12,17 @@ from typing import Literal
 
 import tyro
 
-from detector.config.settings import Auto, Compute, cache_folder, part, updated
+from detector.config.fields import setting
+from detector.config.settings import Auto, Compute, Trust, part
 from detector.config.source import Source
+from detector.config.values import updated
 from detector.data.images import is_image
 from detector.data.walk import walk_files
 from detector.inference.subject import Subject, subject_of
 from detector.report.prediction_plan import PredictionPlan, ResultFormat, plan_predictions
 from detector.runs.folder import RunFolder, model_file
 from detector.runs.model_config import ModelConfig
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 from detector.utils.errors import Stopped, UserError
 from detector.utils.progress import progress, say
 from jobs.cluster.job import ClusterFlags
@@ -30,7 +32,7 @@ from jobs.output import cell, notes_text, shown
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictFlags(ClusterFlags, Source):
+class PredictFlags(ClusterFlags, Trust, Source):
     """Find objects in new images, or in a split of labelled data."""
 
     run: tyro.conf.Positional[str]
@@ -55,7 +57,7 @@ class PredictFlags(ClusterFlags, Source):
     """`auto` takes a GPU where there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = None
     """By default fp32, the same on every machine; for a split, and for coco and voc, the `auto` of `evaluate`."""
-    threads: int | Auto = "auto"
+    threads: int | Auto = setting("auto", limits=(1, 4096))
     """Compute threads. `auto` takes the CPUs that the process was given."""
     json: bool = False
     """Print JSON."""
@@ -68,11 +70,13 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError(f"--format {flags.format} writes files: name their folder with --out.")
     if flags.min_score is not None and not 0 <= flags.min_score <= 1:
         raise UserError(f"--min-score is {flags.min_score}; it must be from 0 to 1.")
+    config = ModelConfig.read(model, flags.trust_code)
+    config.settings.require_trust()
     subject = _subject(flags, model) if flags.data or flags.split else None
     paths = list(dict.fromkeys(subject.records.paths.tolist())) if subject else _image_paths(flags)
     plan = None
     if flags.out:
-        plan = plan_predictions(Path(flags.out), flags.format, flags.draw, paths, ModelConfig.read(model), subject)
+        plan = plan_predictions(Path(flags.out), flags.format, flags.draw, paths, config, subject)
         if flags.format == "coco" and (unknown := [name for name in plan.classes if name not in plan.category_ids]):
             say(f"Note: left out of the results, as the data has no id for them: {', '.join(unknown)}")
     work = partial(_predict, flags, paths, plan, subject)
@@ -90,9 +94,9 @@ def _subject(flags: PredictFlags, model: Path) -> Subject:
     source = updated(
         dataclasses.replace(part(Source, flags), format="auto"), {"format": flags.data_format}, "--data-format"
     )
-    cache = cache_folder(RunFolder(flags.run).with_its_cache(Compute(cache=flags.cache)).cache)
+    compute = RunFolder(flags.run).with_its_cache(Compute(cache=flags.cache, trust_code=flags.trust_code))
     try:
-        subject = subject_of(model, source, flags.split, cache)
+        subject = subject_of(model, source, flags.split, compute)
     except UserError as error:  # here --format is that of the results
         raise UserError(str(error).replace("--format", "--data-format")) from None
     notes = [*subject.notes, *subject.data_notes]
@@ -127,14 +131,17 @@ def _predict(
 ) -> int:
     from detector.inference.predictor import Detector, given_regions
     from detector.report.predictions import SCORING_FORMATS, JsonList, PredictionFolder, above, json_rows
+    from detector.runtime.hardware import set_up
     from detector.tasks.model import Model
 
-    model, is_for_scoring = Model.load(flags.run), flags.format in SCORING_FORMATS
+    model, is_for_scoring = Model.load(flags.run, flags.trust_code), flags.format in SCORING_FORMATS
     precision = flags.precision or ("auto" if subject or is_for_scoring else "fp32")
-    detector = Detector(model, Compute(device=flags.device, precision=precision, threads=flags.threads), context)
+    detector = Detector(
+        model, set_up(Compute(device=flags.device, precision=precision, threads=flags.threads), context)
+    )
     min_score = detector.min_score if flags.min_score is None else flags.min_score
     least = 0 if is_for_scoring and flags.min_score is None else min_score
-    regions = given_regions(subject.records, model.config.settings.proposals) if subject else None
+    regions = given_regions(subject.records, model) if subject else None
     unreadable, objects = [], 0
 
     def skip(error: UserError) -> None:

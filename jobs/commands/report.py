@@ -6,11 +6,12 @@ from functools import partial
 
 import tyro
 
-from detector.config.settings import Compute, cache_folder, part
+from detector.config.settings import Compute, part
 from detector.config.source import Source
 from detector.inference.subject import Subject, subject_of
 from detector.runs.folder import RunFolder, model_file
-from detector.runtime.launch import RankContext, launch
+from detector.runtime.context import RankContext
+from detector.runtime.launch import launch
 from detector.utils.errors import UserError
 from detector.utils.progress import say
 from jobs.flags import parse
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         )
     run.outputs().check([run.report.name], "Move it away, or delete it.")
     compute = run.with_its_cache(part(Compute, flags))
-    subject = subject_of(model_file(run.path), part(Source, flags), flags.split, cache_folder(compute.cache))
+    subject = subject_of(model_file(run.path), part(Source, flags), flags.split, compute)
     subject = subject.to_score(flags.keep_copies)
     say(f"Reporting on the {subject.split} split: {len(subject.records)} images")
     launch(partial(_rank, run, subject, compute, flags.images), flags.procs)

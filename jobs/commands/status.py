@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import tyro
 
 from detector.runs.folder import RunFolder
+from detector.runs.register import recent_runs
 from jobs.flags import parse
 from jobs.output import print_json, shown, table
-from jobs.runs import recent_runs, run_state
+from jobs.runs import run_state
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     job = f", job {state.job_id}, {state.restarts} restarts" if state.job_id else ""
     steps = f", step {state.step} of {state.total_steps}" if state.total_steps else ""
-    print(f"{state.state}{steps}{job}" + f"\n{state.message}" * bool(state.message))
+    print(f"{state.state}{steps}{job}\n{state.message}".strip())
     if not state.is_active and state.state != "finished":
         print(f"Continue with: detector resume {shown(run.path)}")
     return 0

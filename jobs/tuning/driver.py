@@ -1,6 +1,5 @@
 """A sweep from start to end: store the features, start Ray, run the trials, keep the best."""
 
-import dataclasses
 import itertools
 import math
 import time
@@ -9,8 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from detector.config.fields import traits
 from detector.config.settings import Settings, TrainConfig, cache_folder, number, part
+from detector.config.values import all_fields, with_values
 from detector.runs.folder import RunFolder
+from detector.runs.lifecycle import RunWriter
 from detector.runs.model_config import ModelConfig
 from detector.runtime.hardware import usable_cpus, usable_gpus
 from detector.runtime.launch import launch
@@ -18,35 +20,19 @@ from detector.tasks.model import Model
 from detector.training.plan import make_plan
 from detector.training.train import store_features
 from detector.utils.errors import Stopped, TrainingError, UserError
-from detector.utils.lease import Lease
 from jobs.tuning.results import adopt_best, live_table, write_results
 from jobs.tuning.state import SweepState, Trial
 from slurm import ray_cluster
 from slurm.allocation import Allocation
 from slurm.ray_cluster import Node
 
-# Trials that differ only in these read the same stored features.
-_HEAD_ONLY = (
-    *("lr", "hidden_layers", "box_hidden_layers", "backbone_lr_scale", "weight_decay", "epochs", "batch_size", "seed"),
-    *(
-        "box_weight",
-        "max_detections",
-        "cells",
-        "conflict",
-        "grid_box_loss",
-        "grid_stride",
-        "loss",
-        "top_k",
-        "temperature",
-    ),
-)
-
 
 def distinct_cuts(sweep: SweepState) -> list[Settings]:
     """One set of settings for each store that the remaining trials are known to need."""
+    head_only = [name for name, field in all_fields(sweep.base).items() if traits(field).head_only]
     points = [trial.values for trial in sweep.trials if trial.values and not trial.has_ended]
     if sweep.search.search == "optuna":
-        discrete = {name: axis.values for name, axis in sweep.space.items() if name not in _HEAD_ONLY}
+        discrete = {name: axis.values for name, axis in sweep.space.items() if name not in head_only}
         is_small = all(sweep.space[name].kind != "loguniform" for name in discrete) and math.prod(
             map(len, discrete.values())
         ) <= len(sweep.trials)
@@ -55,8 +41,8 @@ def distinct_cuts(sweep: SweepState) -> list[Settings]:
             if is_small
             else []
         )
-    cuts = [{name: value for name, value in point.items() if name not in _HEAD_ONLY} for point in points]
-    return list(dict.fromkeys(dataclasses.replace(sweep.base, **cut) for cut in cuts))
+    cuts = [{name: value for name, value in point.items() if name not in head_only} for point in points]
+    return [with_values(sweep.base, cut) for cut in {repr(cut): cut for cut in cuts}.values()]
 
 
 def check_models(sweep: SweepState) -> None:
@@ -98,9 +84,8 @@ def store_all_features(
         )
 
 
-def lend_node(run: RunFolder, allocation: Allocation) -> None:
+def lend_node(sweep: SweepState, run: RunFolder, allocation: Allocation) -> None:
     """What every node but the first does."""
-    sweep = SweepState.read(run)
     node, uses_gpus = node_of(sweep.base, allocation)
     with suppress(Stopped):  # the first node may be past the store, and waiting for this one
         store_all_features(sweep, node, uses_gpus, allocation.should_stop, job=allocation.attempt, quiet=True)
@@ -108,30 +93,11 @@ def lend_node(run: RunFolder, allocation: Allocation) -> None:
 
 
 def drive(
-    run: RunFolder, lease: Lease, job: str | None, should_stop: Callable[[], bool], allocation: Allocation | None = None
+    sweep: SweepState, writer: RunWriter, should_stop: Callable[[], bool], allocation: Allocation | None = None
 ) -> None:
-    """Run the sweep in `run` to its end, or raise Stopped once every trial has saved."""
-    run.set_status(state="running", message="", phase="storing features", job=job)
-    try:
-        _drive(run, SweepState.read(run), lease, job, should_stop, allocation)
-    except (Stopped, KeyboardInterrupt):
-        run.set_status(state="interrupted")
-        raise
-    except Exception as error:
-        with suppress(OSError, TrainingError):
-            lease.confirm()
-            run.set_status(state="failed", message=str(error))
-        raise
-
-
-def _drive(
-    run: RunFolder,
-    sweep: SweepState,
-    lease: Lease,
-    job: str | None,
-    should_stop: Callable[[], bool],
-    allocation: Allocation | None,
-) -> None:
+    """Run the sweep to its end, or raise Stopped once every trial has saved."""
+    run, job = writer.run, writer.job
+    writer.begin("running", "storing features")
     started, (node, uses_gpus) = time.monotonic(), node_of(sweep.base, allocation)
     if uses_gpus and sweep.base.procs > node.gpus:
         raise UserError(f"--procs gives each trial {sweep.base.procs} GPUs, and a node has {node.gpus}.")
@@ -143,12 +109,12 @@ def _drive(
         return should_stop() or (sweep.seconds > budget and any(trial.score is not None for trial in sweep.trials))
 
     def record(trial: Trial | None = None) -> None:
-        lease.confirm()
+        writer.confirm()
         sweep.write(run)
         if trial and trial is sweep.best():
             adopt_best(sweep, run)
         steps = [(each.epochs or usual_epochs, each) for each in sweep.trials]
-        run.set_status(
+        writer.publish(
             step=sum(epochs if each.has_ended else len(each.scores) for epochs, each in steps),
             total_steps=sum(epochs for epochs, _ in steps),
             phase="trials: "
@@ -175,16 +141,16 @@ def _drive(
             trial.message = "" if trial.state == "paused" else "The time budget ran out."
             trial.state = "stopped" if trial.scores else "skipped"
     record()
-    _finish(run, sweep, should_stop, has_gpu=uses_gpus, cpus=node.cpus, job=job)
+    _finish(writer, sweep, should_stop, has_gpu=uses_gpus, cpus=node.cpus, job=job)
 
 
-def _finish(run: RunFolder, sweep: SweepState, should_stop: Callable[[], bool], **context: object) -> None:
+def _finish(writer: RunWriter, sweep: SweepState, should_stop: Callable[[], bool], **context: object) -> None:
     if not sweep.best():
         raise TrainingError(f"Every trial failed. The first said: {sweep.trials[0].message}")
-    adopt_best(sweep, run)
-    run.set_status(phase="reporting")
-    launch(partial(write_results, sweep, run), 1, should_stop=should_stop, quiet=True, **context)
-    run.set_status(state="finished", phase="")
+    adopt_best(sweep, writer.run)
+    writer.publish(phase="reporting")
+    launch(partial(write_results, sweep, writer.run), 1, should_stop=should_stop, quiet=True, **context)
+    writer.publish(state="finished", phase="")
 
 
 def work_done(run: RunFolder) -> int:

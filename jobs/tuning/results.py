@@ -8,13 +8,14 @@ from pathlib import Path
 
 from detector.config.settings import TrainConfig, part
 from detector.config.source import Source
+from detector.config.values import stored_values
 from detector.runs.folder import RunFolder, settings_toml
-from detector.runtime.launch import RankContext
+from detector.runtime.context import RankContext
 from detector.training.plan import make_plan
-from detector.utils.files import replacing, write_file
+from detector.utils.files import replacing
 from detector.utils.progress import say
 from jobs.output import cell, table
-from jobs.tuning.state import SweepState, Trial
+from jobs.tuning.state import SweepState, Trial, write_unless_edited
 
 
 def trial_table(sweep: SweepState) -> str:
@@ -57,9 +58,8 @@ def adopt_best(sweep: SweepState, run: RunFolder) -> None:
     _copy(source.model, run.model)
     _copy(source.history, run.history)
     settings = source.settings()
-    write_file(
-        run.path / "best.toml", settings_toml(part(Source, settings)) + settings_toml(part(TrainConfig, settings))
-    )
+    recipe = stored_values(part(Source, settings)) | stored_values(part(TrainConfig, settings))
+    write_unless_edited(run, run.best_recipe, settings_toml(recipe))
 
 
 def write_results(sweep: SweepState, run: RunFolder, context: RankContext) -> None:

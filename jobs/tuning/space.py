@@ -1,5 +1,6 @@
 """What a sweep varies, and the settings of each trial."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -10,16 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from detector.config.settings import Settings, TrainConfig, field_names, suggestion, updated
+from detector.config.fields import fields_of, flag, setting, traits
+from detector.config.settings import Settings, TrainConfig, part, suggestion
+from detector.config.values import all_fields, all_values, updated
 from detector.utils.errors import UserError
 from detector.utils.files import parse_file
 
 Values = dict[str, Any]
 
 DEFAULT_SPACE = {"lr": [7e-4, 2e-3, 5e-3], "unfreeze": ["none", 1], "hidden_layers": [1, 2]}
+_KINDS = ("grid", "choice", "loguniform")
 _USUAL_TRIALS, _MOST_TRIALS = 12, 10_000
-# Trials that differed in these would be scored on different images.
-_FIXED = ("classes", "train_split", "val_split", "debug")
 
 
 @dataclass(frozen=True)
@@ -52,54 +54,48 @@ class Search:
     """
     search: Literal["grid", "random", "optuna"] = "grid"
     """`grid` tries every combination of the grids and draws the rest; the others draw everything."""
-    trials: int | None = None
+    trials: int | None = setting(None, limits=(1, _MOST_TRIALS))
     """How many. By default the whole grid, or 12."""
-    budget_minutes: float | None = None
+    budget_minutes: float | None = setting(None, limits=(0.01, 1e6))
     """End the sweep after this long, with the best so far."""
     early_stop: bool = True
     """Let ASHA stop poor trials."""
-    grace: float = 0.15
+    grace: float = setting(0.15, limits=(0.01, 1))
     """The share of its epochs that every trial gets before it may be stopped."""
-    trials_per_gpu: int = 3
+    trials_per_gpu: int = setting(3, limits=(1, 64))
     """How many trials with stored features share a GPU. --procs gives each trial several GPUs instead."""
-    concurrent: int | None = None
+    concurrent: int | None = setting(None, limits=(1, 1024))
     """Trials at once on a node without GPUs. By default one a CPU, up to 4."""
 
-    def check(self) -> None:
-        for name, low, high in (
-            ("trials", 1, _MOST_TRIALS),
-            ("budget_minutes", 0.01, 1e6),
-            ("grace", 0.01, 1),
-            ("trials_per_gpu", 1, 64),
-            ("concurrent", 1, 1024),
-        ):
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise UserError(f"--{name.replace('_', '-')} is {value}; it must be from {low:g} to {high:g}.")
 
-
-def read_space(items: Sequence[str], in_recipe: Any, recipe: str, fixed: Sequence[str]) -> dict[str, Axis]:
-    """From the recipe's [space] and then --space.
+def read_space(
+    base: Settings, items: Sequence[str], in_recipe: Any, recipe: str, fixed: Sequence[str]
+) -> tuple[dict[str, Axis], Settings]:
+    """From the recipe's [space] and then --space; and `base` with any own code that the space names.
 
     Settings given as flags, `fixed`, are left out of the default space.
     """
-    if not items and in_recipe is None:
-        space = _axes(
-            {name: values for name, values in DEFAULT_SPACE.items() if name not in fixed}, "the default space"
-        )
-    else:
-        space = _axes(in_recipe, recipe) if in_recipe is not None else {}
+    tables: list[tuple[Any, str]] = [(in_recipe, recipe)] if in_recipe is not None else []
     for item in items:
         if "=" in item and not Path(item).is_file():
             name, _, text = item.partition("=")
-            space |= _axes({name.strip(): _entry(text.strip())}, "--space")
+            tables.append(({name.strip(): _entry(text.strip())}, "--space"))
         else:
             content = parse_file(item, tomllib.loads)
-            space |= _axes(content["space"] if content.keys() == {"space"} else content, item)
+            tables.append((content["space"] if content.keys() == {"space"} else content, item))
+    default = {name: values for name, values in DEFAULT_SPACE.items() if name not in fixed}
+    space = {}
+    for table, origin in tables or [(default, "the default space")]:
+        if not isinstance(table, Mapping):
+            raise UserError(f"{origin}: a space is a table of settings, as in lr = [0.001, 0.003].")
+        for key, entry in table.items():
+            name = key.replace("-", "_")
+            space[name], base = _axis(base, name, entry, origin)
     if not space:
         raise UserError("There is nothing to sweep. Name a setting, as in --space lr=0.0005..0.005.")
-    for name in space.keys() & set(fixed):
-        raise UserError(f"{name} is both swept and fixed by --{name.replace('_', '-')}. Leave one out.")
-    return space
+    if both := sorted(space.keys() & set(fixed)):
+        raise UserError(f"{both[0]} is both swept and fixed by {flag(both[0])}. Leave one out.")
+    return space, base
 
 
 def _entry(text: str) -> dict[str, list[Any]]:
@@ -110,33 +106,34 @@ def _entry(text: str) -> dict[str, list[Any]]:
         return {"true": True, "false": False}.get(word.lower(), word)
 
     kind, colon, rest = text.partition(":")
-    kind, text = (kind, rest) if colon else ("loguniform" if ".." in text else "grid", text)
+    kind, text = (
+        (kind, rest)
+        if colon and kind in _KINDS
+        else ("loguniform" if ".." in text and "/" not in text else "grid", text)
+    )
     words = text.replace("..", ",") if kind == "loguniform" else text
     return {kind: [value(word.strip()) for word in words.split(",") if word.strip()]}
 
 
-def _axes(table: Any, origin: str) -> dict[str, Axis]:
-    if not isinstance(table, Mapping):
-        raise UserError(f"{origin}: a space is a table of settings, as in lr = [0.001, 0.003].")
-    return {key.replace("-", "_"): _axis(key.replace("-", "_"), entry, origin) for key, entry in table.items()}
-
-
-def _axis(name: str, entry: Any, origin: str) -> Axis:
-    if name not in field_names(Settings):
-        raise UserError(f"{origin}: there is no setting {name!r}.{suggestion(name, field_names(TrainConfig))}")
-    if name not in field_names(TrainConfig) or name in _FIXED:
+def _axis(base: Settings, name: str, entry: Any, origin: str) -> tuple[Axis, Settings]:
+    learned = all_fields(part(TrainConfig, base))
+    if name not in learned and name not in fields_of(base):
+        raise UserError(f"{origin}: there is no setting {name!r}.{suggestion(name, learned)}")
+    if name not in learned or not traits(learned[name]).sweepable:
         raise UserError(f"{origin}: {name} cannot be swept. A sweep compares ways of learning from the same images.")
     entry = {"grid": entry} if isinstance(entry, list) else entry
     kind, values = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (None, None)
-    if kind not in ("grid", "choice", "loguniform") or not isinstance(values, list):
+    if kind not in _KINDS or not isinstance(values, list):
         raise UserError(f"{origin}: write {name} as [A, B], {{choice = [A, B]}} or {{loguniform = [LOW, HIGH]}}.")
     if not values:
         raise UserError(f"{origin}: {name} has no values to try.")
-    values = [getattr(updated(Settings(), {name: value}, origin), name) for value in values]
+    points = [updated(base, {name: value}, origin) for value in values]
+    values = [all_values(point)[name] for point in points]
     is_range = len(values) == 2 and all(type(value) in (int, float) for value in values) and 0 < values[0] < values[1]
     if kind == "loguniform" and not is_range:
         raise UserError(f"{origin}: the range of {name} is {values}; it must be two numbers with 0 < LOW < HIGH.")
-    return Axis(kind, list(dict.fromkeys(values)))
+    code = {spec: each for point in points for spec, each in point.code.items()}
+    return Axis(kind, list(dict.fromkeys(values))), dataclasses.replace(base, code=code)
 
 
 def planned_points(space: Mapping[str, Axis], search: Search, base: Settings) -> list[Values]:
@@ -150,7 +147,8 @@ def planned_points(space: Mapping[str, Axis], search: Search, base: Settings) ->
     cells = [dict(zip(grids, values, strict=True)) for values in itertools.product(*grids.values())]
     generator.shuffle(cells)
     # Those nearest the defaults go first, in case a budget ends the sweep.
-    cells.sort(key=lambda cell: sum(value != getattr(base, name) for name, value in cell.items()))
+    defaults = all_values(base)
+    cells.sort(key=lambda cell: sum(value != defaults[name] for name, value in cell.items()))
     usual = size if len(grids) == len(space) else size * math.ceil(_USUAL_TRIALS / size)
     draws = (
         {name: cell[name] if name in cell else axis.draw(generator) for name, axis in space.items()}

@@ -4,12 +4,16 @@ import csv
 import dataclasses
 import io
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from detector.config.settings import Compute, Settings, field_names
-from detector.runs.folder import FORMAT_VERSION, RunFolder, check_format
+from detector.config.code import Code
+from detector.config.settings import Settings, TrainConfig, part
+from detector.config.values import restored, stored_values, with_values
+from detector.runs.folder import RunFolder
+from detector.runs.formats import FORMAT_VERSION, migrated
 from detector.utils.errors import UserError
 from detector.utils.files import parse_file, write_file
 from jobs.tuning.space import Axis, Search, Values
@@ -46,43 +50,45 @@ class SweepState:
     search: Search
     trials: list[Trial]
     seconds: float = 0.0
-    format_version: int = FORMAT_VERSION
 
     @classmethod
-    def read(cls, run: RunFolder) -> "SweepState":
+    def read(cls, run: RunFolder, code: dict[str, Code] | None = None) -> "SweepState":
+        """`code` is the sweep's own code, for a caller that will run it."""
         content = parse_file(run.sweep, lambda text: msgspec.json.decode(text, type=dict), 1 << 30)
-        check_format(content.get("format_version"), run.sweep)
-        return msgspec.convert(content, cls)
+        values = migrated(content["base"] | {"format_version": content.get("format_version")}, run.sweep)
+        base = dataclasses.replace(restored(Settings, values, code or {}, run.sweep), out=str(run.path))
+        return dataclasses.replace(msgspec.convert(content | {"base": {}}, cls), base=base)
 
     def continued_by(self, other: "SweepState", run: RunFolder) -> "SweepState":
         """This sweep's trials, run where and how `other` says."""
-        for name, before, now in (
+        compared = (
             ("the space", self.space, other.space),
             *(
                 (f"--{key.replace('_', '-')}", getattr(self.search, key), getattr(other.search, key))
                 for key in ("search", "trials", "early_stop", "grace")
             ),
-        ):
+        )
+        for name, before, now in compared:
             if before != now:
                 raise UserError(
                     f"{run.path} holds another sweep: {name} was {before}, now {now}. Choose another --out."
                 )
-        moved = {
-            name: getattr(other.base, name)
-            for name in (*field_names(Compute), "accumulate", "checkpoint_seconds", "data", "out")
-        }
-        return dataclasses.replace(self, base=dataclasses.replace(self.base, **moved), search=other.search)
+        learned = {name: value for name, value in vars(part(TrainConfig, self.base)).items() if name != "code"}
+        return dataclasses.replace(self, base=dataclasses.replace(other.base, **learned), search=other.search)
 
     def write(self, run: RunFolder) -> None:
-        write_file(run.sweep, msgspec.json.encode(self))
+        write_file(
+            run.sweep,
+            msgspec.json.encode(vars(self) | {"base": stored_values(self.base), "format_version": FORMAT_VERSION}),
+        )
         text, rows = io.StringIO(), self.rows()
         writer = csv.DictWriter(text, rows[0], lineterminator="\n")
         writer.writeheader()
         writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
-        write_file(run.path / "trials.csv", text.getvalue())
+        write_unless_edited(run, run.trial_table, text.getvalue())
 
     def settings_of(self, trial: Trial, run: RunFolder) -> Settings:
-        return dataclasses.replace(self.base, **trial.values, out=str(run.trial(trial.number).path))
+        return with_values(self.base, trial.values | {"out": str(run.trial(trial.number).path)})
 
     def best(self) -> Trial | None:
         scored = [trial for trial in self.trials if trial.has_ended and trial.score is not None]
@@ -108,6 +114,12 @@ class SweepState:
             }
             for trial in self.trials
         ]
+
+
+def write_unless_edited(run: RunFolder, path: Path, content: str) -> None:
+    """A table or recipe that the user has changed is theirs. sweep.json and the trials' folders hold the same facts."""
+    if (outputs := run.outputs()).may_write(path.name):
+        outputs.write(path.name, content)
 
 
 def _as_text(value: Any) -> Any:

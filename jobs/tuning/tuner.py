@@ -1,4 +1,4 @@
-"""Ray Tune, driven from the ledger. Tune's own saved state is never read: it forgets trials that had not started."""
+"""Ray Tune, driven from the sweep's state. Tune's own is never read: it forgets trials that had not started."""
 
 import logging
 import os
@@ -113,7 +113,7 @@ class _Bookkeeper(tune.Callback):
             self._close(trial, result["state"], result["message"])
             return
         ours.scores, ours.epochs, ours.seconds = result["scores"], result["epochs"], result["seconds"]
-        ours.nodes += [result["node"]] * (result["node"] not in ours.nodes)
+        ours.nodes = list(dict.fromkeys([*ours.nodes, result["node"]]))
         self._changed(ours)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -144,7 +144,7 @@ def tune_trials(
     os.environ.update(
         TUNE_GLOBAL_CHECKPOINT_S="1000000000", TUNE_DISABLE_STRICT_METRIC_CHECKING="1", RAY_AIR_NEW_OUTPUT="0"
     )
-    logging.getLogger("ray").setLevel(logging.CRITICAL)  # the ledger says what became of each trial
+    logging.getLogger("ray").setLevel(logging.CRITICAL)  # the sweep's state says what became of each trial
     scratch = run.path / ".tune"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()

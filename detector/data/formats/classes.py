@@ -53,7 +53,7 @@ def class_ids(declared: list[dict[int, str]], classes: Sequence[str]) -> list[di
 
 
 def class_labels(
-    reading: Reading, annotations: Sequence[Annotation], layout: Layout
+    reading: Reading, annotations: Sequence[Annotation], layout: Layout | None
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The classes, and the label of each spelling. Names that one file declares apart stay apart."""
     counts = Counter(item.name for annotation in annotations for item in annotation.objects)
@@ -70,12 +70,12 @@ def class_labels(
 
 
 def _undeclared(
-    counts: Counter[str], reading: Reading, annotations: Sequence[Annotation], layout: Layout
+    counts: Counter[str], reading: Reading, annotations: Sequence[Annotation], layout: Layout | None
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """Of several spellings the commonest names the class."""
     apart: set[str] = set()
     if len(set(map(name_key, counts))) < len(counts):
-        mapped = _mapped_names(layout)
+        mapped = _mapped_names(layout) if layout else set()
         spellings = Counter(map(name_key, mapped))
         apart = {name for name in mapped if spellings[name_key(name)] > 1}
     keys = {name: (name_key(name), tidy(name) if tidy(name) in apart else "") for name in counts}

@@ -1,63 +1,20 @@
-"""Records as batches of tensors, from the feature store or from pixels."""
+"""Records as samples and batches, from the feature store or from pixels."""
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from detector.data.records import PADDING, Boxes, Records, areas
+from detector.config.code import Code
+from detector.data.loading.batch import Batch, collate, visible_objects
+from detector.data.records import Boxes, Records
+from detector.data.transforms.own import augmented
 from detector.data.transforms.pixels import read_views, recoloured
 from detector.data.transforms.views import ResizePolicy, View, zoomed
-
-_LEAST_VISIBLE_SHARE = 0.3
-
-
-@dataclass
-class Batch:
-    """Images of one shape. Boxes are in the pixels of their views, in rows padded to the same length."""
-
-    inputs: list[Tensor]  # stored features, or one uint8 tensor of pixels; a row for each image or each crop
-    views: list[View]
-    boxes: Tensor  # (B, M, 4)
-    labels: Tensor  # (B, M)
-    ignored: Tensor  # (B, M)
-    regions: Tensor  # (B, R, 4)
-    region_labels: Tensor  # (B, R)
-    region_targets: Tensor  # (B, R, 4)
-    noise: Tensor  # (B, n) uniform draws that belong to the sample and the epoch
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.views[0].shape
-
-    @property
-    def counted(self) -> Tensor:
-        """(B, M) rows that hold an object to be found."""
-        return (self.labels >= 0) & ~self.ignored
-
-    def _apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return Batch([change(tensor) for tensor in self.inputs], self.views, **tensors)
-
-    def to(self, device: torch.device) -> "Batch":
-        return self._apply(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
-
-    def pin_memory(self) -> "Batch":
-        return self._apply(Tensor.pin_memory)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A worker hands each tensor over by a socket and shared memory, which pays only for the inputs.
-        return {name: value.numpy() if isinstance(value, Tensor) else value for name, value in vars(self).items()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
-            setattr(self, name, torch.from_numpy(value) if isinstance(value, np.ndarray) else value)
 
 
 @dataclass(frozen=True)
@@ -67,7 +24,28 @@ class Augmentation:
     seed: int
     epoch: int
     noise: int  # how many uniform numbers the task wants
-    pixels: bool  # zoom and recolour too, which only a fully unfrozen backbone can follow
+    pixels: bool  # zoom and recolour too, which stored features cannot follow
+    own: Code | None = None  # the user's function, in place of those
+
+
+class Rows(NamedTuple):
+    """The fixed views of a split, one a row. The store keeps an entry for each."""
+
+    image: np.ndarray  # (R,) index into the records
+    window: np.ndarray  # (R, 4)
+    shape: np.ndarray  # (R, 2)
+    mirrored: np.ndarray  # (R,)
+
+
+class _Sample(NamedTuple):
+    inputs: list[Tensor]
+    view: View
+    objects: Boxes
+    noise: np.ndarray
+
+
+class FeatureSource(Protocol):
+    def read(self, key: bytes) -> list[Tensor]: ...
 
 
 def input_views(resize_policy: ResizePolicy, view: View, regions: Boxes) -> list[View]:
@@ -78,105 +56,87 @@ def input_views(resize_policy: ResizePolicy, view: View, regions: Boxes) -> list
     return [View(tuple(window), resize_policy.shape(1, 1)) for window in windows]
 
 
-def collate(
-    inputs: Sequence[list[Tensor]],
-    views: list[View],
-    objects: Sequence[Boxes],
-    regions: Sequence[Boxes],
-    noise: np.ndarray | None = None,
-) -> Batch:
-    def padded(rows: Sequence[np.ndarray], fill: float, dtype: torch.dtype) -> Tensor:
-        # One spare row, so that a batch with no box at all needs no special case.
-        spare = torch.zeros(1, *rows[0].shape[1:], dtype=dtype)
-        return pad_sequence([*(torch.from_numpy(row).to(dtype) for row in rows), spare], True, fill)[:-1]
-
-    def moved(columns: Sequence[np.ndarray]) -> Tensor:
-        return padded([view.from_image(boxes) for view, boxes in zip(views, columns, strict=True)], 0, torch.float32)
-
-    visible = [_visible(each, view) for each, view in zip(objects, views, strict=True)]
-    return Batch(
-        [
-            torch.cat([each.permute(0, 2, 3, 1) for each in column]).permute(0, 3, 1, 2)
-            for column in zip(*inputs, strict=True)
-        ],
-        views,
-        padded([each.xyxy for each in visible], 0, torch.float32),
-        padded([each.label for each in visible], PADDING, torch.int64),
-        padded([each.ignored for each in visible], False, torch.bool),
-        moved([each.xyxy for each in regions]),
-        padded([each.label for each in regions], PADDING, torch.int64),
-        moved([each.target for each in regions]),
-        torch.zeros(len(views), 0) if noise is None else torch.from_numpy(noise),
-    )
-
-
-def _visible(objects: Boxes, view: View) -> Boxes:
-    """The objects that a view shows, in its pixels. One that it mostly cuts off is ignored."""
-    whole = view.from_image(objects.xyxy)
-    clipped = view.clip(whole)
-    ignored = objects.ignored | (areas(clipped) < _LEAST_VISIBLE_SHARE * areas(whole))
-    return dataclasses.replace(objects, xyxy=clipped, ignored=ignored)[areas(clipped) > 0]
-
-
-class FeatureSource(Protocol):
-    def read(self, key: bytes) -> list[Tensor]: ...
-
-
 class DetectionDataset:
-    """The images of one split, as a model takes them.
-
-    An entry is what the store keeps for one view. Entry i is image i; with `flip`, entry N + i is its mirror image.
-    """
+    """The images of one split, as a model takes them."""
 
     def __init__(
         self, records: Records, resize_policy: ResizePolicy, digests: Sequence[str], flip: bool = False
     ) -> None:
         self.records, self.resize_policy = records, resize_policy
-        self.flip = flip and resize_policy.fit != "regions"
         self.store: FeatureSource | None = None
         self.is_on_device = False  # the store's features are, so that loader workers cannot reach them
         self.digests = np.array(digests, str)  # of the images' content
         self.object_counts = records.object_counts()
         self.region_counts = np.bincount(records.regions.image, minlength=len(records))
-        self.keys = np.array([self._key(entry, digests) for entry in range(len(self) * (1 + self.flip))], "S32")
-        shapes = np.array([resize_policy.shape(*size) for size in records.sizes.tolist()]).reshape(-1, 2)
-        self.shapes = np.tile(np.unique(shapes, axis=0, return_inverse=True)[1].ravel(), 1 + self.flip)
+
+        sizes, size_of_image = np.unique(records.sizes, axis=0, return_inverse=True)
+        views = [resize_policy.view(*size) for size in sizes.tolist()]
+        count = 2 if flip and resize_policy.fit != "regions" else 1
+        image = np.tile(np.arange(len(records)), count)
+        size_of_row = size_of_image.ravel()[image]
+        self.rows = Rows(
+            image,
+            np.array([view.window for view in views]).reshape(-1, 4)[size_of_row],
+            np.array([view.shape for view in views]).reshape(-1, 2)[size_of_row],
+            np.repeat([False, True][:count], len(records)),
+        )
+        # (N, V) each image's rows. Training takes them in turn; scoring takes the first.
+        self.rows_of_image = np.arange(len(image)).reshape(count, -1).T
+        self.keys = np.array([self._key(row) for row in range(len(image))], "S32")
+        inputs = np.array([resize_policy.shape(*size) for size in sizes.tolist()]).reshape(-1, 2)
+        # (R,) and (N,) a number for each shape of the backbone's input
+        self.shapes = np.unique(inputs, axis=0, return_inverse=True)[1].ravel()[size_of_row]
+        self.image_shapes = self.shapes[self.rows_of_image[:, 0]]
 
     def __len__(self) -> int:
         return len(self.records)
 
-    def _key(self, entry: int, digests: Sequence[str]) -> str:
-        mirrored, index = divmod(entry, len(self))
-        crops = self.records.regions.of_image(index).xyxy.tobytes() if self.resize_policy.fit == "regions" else b""
-        return hashlib.sha256(f"{digests[index]} {mirrored}".encode() + crops).hexdigest()[:32]
+    def _key(self, row: int) -> str:
+        image = self.rows.image[row]
+        crops = self.records.regions.of_image(image).xyxy.tobytes() if self.resize_policy.fit == "regions" else b""
+        return hashlib.sha256(f"{self.digests[image]} {int(self.rows.mirrored[row])}".encode() + crops).hexdigest()[:32]
 
-    def view(self, entry: int) -> View:
-        view = self.resize_policy.view(*self.records.sizes[entry % len(self)].tolist())
-        return dataclasses.replace(view, mirrored=entry >= len(self))
+    def view(self, row: int) -> View:
+        _, window, shape, mirrored = (column[row].tolist() for column in self.rows)
+        return View(tuple(window), tuple(shape), mirrored)
 
-    def pixels(self, entry: int, view: View | None = None) -> Tensor:
-        index = entry % len(self)
-        views = input_views(self.resize_policy, view or self.view(entry), self.records.regions.of_image(index))
-        return read_views(self.records.paths[index], self.records.sizes[index], views, self.resize_policy.pixel_range)
+    def pixels(self, image: int, view: View) -> Tensor:
+        """(V, 3, H, W) uint8: the view, or the crops of its regions."""
+        views = input_views(self.resize_policy, view, self.records.regions.of_image(image))
+        return read_views(self.records.paths[image], self.records.sizes[image], views, self.resize_policy.pixel_range)
 
-    def pixels_of(self, entries: np.ndarray) -> list[Tensor]:
-        """Of each entry. An image and its mirror image are decoded once."""
-        plain = {index: self.pixels(index) for index in set((entries % len(self)).tolist())}
-        return [plain[each] if each < len(self) else plain[each - len(self)].flip(-1) for each in entries.tolist()]
+    def pixels_of(self, rows: np.ndarray) -> list[Tensor]:
+        """Of each row. A view and its mirror image are decoded once."""
+        plain = [(self.rows.image[row], dataclasses.replace(self.view(row), mirrored=False)) for row in rows]
+        pixels = {each: self.pixels(*each) for each in set(plain)}
+        return [
+            pixels[each].flip(-1) if is_mirrored else pixels[each]
+            for each, is_mirrored in zip(plain, self.rows.mirrored[rows], strict=True)
+        ]
 
-    def batch(self, indices: np.ndarray, augmentation: Augmentation | None = None) -> Batch:
-        inputs, views, noise = zip(*(self._sample(index, augmentation) for index in indices.tolist()), strict=True)
-        objects = [self.records.objects.of_image(index) for index in indices]
-        regions = [self.records.regions.of_image(index) for index in indices]
+    def batch(self, images: np.ndarray, augmentation: Augmentation | None = None) -> Batch:
+        samples = [self._sample(image, augmentation) for image in images.tolist()]
+        inputs, views, objects, noise = zip(*samples, strict=True)
+        regions = [self.records.regions.of_image(image) for image in images]
         return collate(inputs, list(views), objects, regions, np.stack(noise))
 
-    def _sample(self, index: int, augmentation: Augmentation | None) -> tuple[list[Tensor], View, np.ndarray]:
-        entry, noise = index, np.zeros(0, np.float32)
-        if augmentation:
-            random = np.random.default_rng([augmentation.seed, augmentation.epoch, 1 + index])
-            noise = random.random(augmentation.noise, np.float32)
-            entry += len(self) * (self.flip and (index + augmentation.epoch) % 2)
-            if augmentation.pixels and self.resize_policy.fit != "regions":
-                view = zoomed(self.view(entry), random)
-                return [recoloured(self.pixels(entry, view), random)], view, noise
-        return self.store.read(self.keys[entry]) if self.store else [self.pixels(entry)], self.view(entry), noise
+    def _sample(self, image: int, augmentation: Augmentation | None) -> _Sample:
+        rows, objects = self.rows_of_image[image], self.records.objects.of_image(image)
+        if augmentation is None:
+            return _Sample(self._inputs(rows[0]), self.view(rows[0]), objects, np.zeros(0, np.float32))
+        random = np.random.default_rng([augmentation.seed, augmentation.epoch, 1 + image])
+        row, noise = rows[(image + augmentation.epoch) % len(rows)], random.random(augmentation.noise, np.float32)
+        view = self.view(row)
+        if augmentation.own:
+            seed = int(random.integers(2**63))
+            pixels, objects = augmented(
+                augmentation.own, self.pixels(image, view)[0], visible_objects(objects, view), seed
+            )
+            return _Sample([pixels[None]], View((0, 0, *view.shape[::-1]), view.shape), objects, noise)
+        if augmentation.pixels and self.resize_policy.fit != "regions":
+            view = zoomed(view, random)
+            return _Sample([recoloured(self.pixels(image, view), random)], view, objects, noise)
+        return _Sample(self._inputs(row), view, objects, noise)
+
+    def _inputs(self, row: int) -> list[Tensor]:
+        return self.store.read(self.keys[row]) if self.store else [self.pixels(self.rows.image[row], self.view(row))]
