@@ -1,6 +1,8 @@
 """How long annotations take to open, also where names repeat, and whether loader workers' memory stays flat.
 
 python benchmarks/reading.py VOC2007_FOLDER
+
+Without a folder it only compares repeated names with unique ones.
 """
 
 import itertools
@@ -113,4 +115,7 @@ def main(voc: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:]:
+        main(sys.argv[1])
+    else:
+        compare_names()

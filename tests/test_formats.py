@@ -1,5 +1,6 @@
 """What labelling tools write: boxes, classes and images."""
 
+import cProfile
 import json
 import os
 from pathlib import Path
@@ -27,7 +28,11 @@ def yolo(*rows, description="names: [cat]"):
     [
         f"{ROW} 17",  # a track id
         f"{ROW} 0.93 17",  # a score and a track id
+        f"{ROW} 17 0.93",
+        f"{ROW} 0.93 17\n{ROW} 0.93",  # not yet tracked
+        f"# a comment\n{ROW}",
         f"{ROW} 0.2 0.4 2 0.4 0.6 1",  # keypoints
+        f"{ROW} 0.2 0.4 2 0.4 0.6 1\n{ROW} 0.2 0.4 2",
         f"{ROW} 0.2 0.4 2 0 0 0 0.4 0.6 1",
         f"{ROW}\n{ROW}",
         "0 0.3 0.25 0.5 0.5 0.3 0.75 0.1 0.5",  # an oriented box
@@ -47,6 +52,20 @@ def test_keypoints_without_visibility_need_a_declaration():
     assert boxes(read(".", yolo_rows="polygons"))["0.png"] == [("cat", 20, 24, 40, 48)]
     write({"data.yaml": "names: [cat]\nkpt_shape: [3, 2]"})
     assert boxes(read("."))["0.png"] == [BOX]
+
+
+def test_many_rows_that_all_start_with_a_box_are_asked_about():
+    yolo("\n".join([f"{ROW} 0.05 0.4 0.4 0.9 0.7 0.3"] * 20))
+    assert "--yolo-rows boxes" in refused("inspect", "--data", ".")
+
+
+def test_yolo_numbers_belong_to_the_nearest_list_of_classes():
+    pictures("train/a.png", "val/a.png")
+    write({"train/a.txt": ROW, "train/classes.txt": "cat\ndog", "val/a.txt": ROW, "val/classes.txt": "dog\ncat"})
+    dataset = read(".")
+    assert (boxes(dataset), boxes(dataset, "val")) == ({"train/a.png": [BOX]}, {"val/a.png": [("dog", *BOX[1:])]})
+    write({"val/classes.txt": "dog\n\ncat\nowl"})
+    assert "the line after 'dog' is empty" in refused("inspect", "--data", ".")
 
 
 def test_an_angle_after_a_yolo_box_is_not_dropped():
@@ -126,6 +145,8 @@ def test_labelme_shapes_and_image_paths():
         '"image","xmin","ymin","xmax","ymax","label"\r\n"a.png",10.0,20,50,60,"cat"\r\nb.png\r\n',
         "\ufeffMy boxes\n\nFile Name;Label;X_min;X_max;Y_min;Y_max\na.png;cat;10;50;20;60\n;;;;;\nb.png;;;;;",
         "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name\ncat,10,20,40,40,a.png\n,,,,,b.png",
+        "name,label,x0,y0,x1,y1\na.png,cat,10,20,50,60\nb.png",
+        pytest.param("\n" * 300 + "a.png,10,20,50,60,cat\nb.png", id="Roboflow's empty lines"),
         "cat,10,20,40,40,a.png,100,80\n,,,,,b.png,100,80",
         "ImageID,LabelName,XMin,XMax,YMin,YMax\na,cat,0.1,0.5,0.25,0.75\nb,,,,,",
     ],
@@ -148,6 +169,8 @@ def test_corners_given_as_coco_sizes_are_asked_about():
     assert "--coco-boxes corners" in refused("inspect", "--data", ".")
     assert boxes(read(".", coco_boxes="corners"))["a.png"] == [("cat", 40, 30, 90, 70)]
     assert boxes(read(".", coco_boxes="sizes"))["a.png"] == [("cat", 40, 30, 100, 80)]
+    write({"all.json": Path("all.json").read_text().replace('"bbox"', '"bbox_mode": 0, "bbox"')})
+    assert boxes(read("."))["a.png"] == [("cat", 40, 30, 90, 70)]
 
 
 def test_an_image_resized_after_labelling_is_asked_about():
@@ -200,11 +223,32 @@ def test_a_mask_never_stands_in_for_a_missing_photograph(mask):
     assert "is missing" in errors(read(".", format="coco"))
 
 
-def test_an_unlabelled_namesake_never_stands_in():
-    pictures("cam0/1.png", "cam0/2.png")
-    write({"cam0/2.xml": XML, "cam1/1.xml": XML, "all.json": coco_json({"cam0/2.png": [], "cam1/1.png": [BOX]})})
-    assert "cam1/1.xml: image '1' is missing" in errors(read(".", format="voc"))
-    assert "image 'cam1/1.png' is missing" in errors(read(".", format="coco"))
+def test_masks_with_the_photographs_own_names_are_passed_over():
+    pictures("coco/train_images/a.jpg", "coco/train_masks/a.jpg", "yolo/images/a.jpg", "yolo/labels/a.png")
+    write({"coco/all.json": coco_json({"a.jpg": [BOX]}), "yolo/labels/a.txt": ROW, "yolo/classes.txt": "cat"})
+    assert boxes(read("coco")) == {"coco/train_images/a.jpg": [BOX]}
+    assert boxes(read("yolo")) == {"yolo/images/a.jpg": [BOX]}
+
+
+@pytest.mark.parametrize(("here", "gone"), [("cam0", "cam1"), ("day", "night")])
+def test_an_unlabelled_namesake_never_stands_in(here, gone):
+    pictures(f"{here}/1.png", f"{here}/2.png")
+    write({f"{here}/2.xml": XML, f"{gone}/1.xml": XML})
+    write({"all.json": coco_json({f"{here}/2.png": [], f"{gone}/1.png": [BOX]})})
+    assert f"{gone}/1.xml: image '1' is missing" in errors(read(".", format="voc"))
+    assert f"image '{gone}/1.png' is missing" in errors(read(".", format="coco"))
+
+
+def test_repeated_names_are_found_with_no_more_work_than_unique_ones():
+    def calls(folder, step):
+        names = [f"video{video}/{video * step + frame}.png" for video in range(100) for frame in range(2)]
+        pictures(*(f"{folder}/{name}" for name in names))
+        write({f"{folder}/all.json": coco_json({f"C:/old/{name}": [BOX] for name in names})})
+        with cProfile.Profile() as profile:
+            assert len(read(folder).splits["train"]) == len(names)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls("repeated", 0) < 1.5 * calls("unique", 2)
 
 
 def test_paths_from_another_computer_and_other_extensions_are_found():

@@ -10,6 +10,7 @@ from detector.data.splits import training_splits
 
 XML = voc_xml(("cat", (11, 21, 50, 60)))
 ROW = "0 0.3 0.5 0.4 0.5"
+VOTT_LISTS = {"a_train": "0.png 1\n1.png 1\n2.png -1", "b_train": "0.png -1\n1.png -1", "b_test": "2.png 1"}
 
 
 def labelled(*folders, text=XML):
@@ -31,6 +32,8 @@ def members(*paths, **options):
         ("TrainImages", "TestImages"),
         ("trainset", "testset"),
         ("cats_train", "cats_test"),
+        ("traincats", "testcats"),
+        ("catstrain", "catstest"),
         ("train", "test_night"),
         ("train_test_split/train", "train_test_split/test"),
         ("training_data/train", "training_data/test"),
@@ -57,7 +60,25 @@ def test_splits_named_one_by_one():
     assert members("set/train", "set/eval", split_map=("eval=val",)) == {"train": "0", "val": "3"}
 
 
-@pytest.mark.parametrize("folders", [("train", "eval"), ("cam0", "holdout"), ("train", "extra"), ("a/train", "a/dev")])
+@pytest.mark.parametrize("layout", ["{}/images", "images/{}"])
+def test_yolo_splits_named_one_by_one_keep_their_labels_and_class_names(layout):
+    folders = [layout.format(split) for split in ("train", "test")]
+    pictures(*(f"{folder}/a.png" for folder in folders))
+    write({f"{folder.replace('images', 'labels')}/a.txt": ROW for folder in folders} | {"data.yaml": "names: [cat]"})
+    assert boxes(read(*folders), "test") == {f"{folders[1]}/a.png": [("cat", 10, 20, 50, 60)]}
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("train", "eval"),
+        ("cam0", "holdout"),
+        ("train", "extra"),
+        ("a/train", "a/dev"),
+        ("a/train", "b/eval"),
+        ("photos", "testframes"),
+    ],
+)
 def test_a_folder_that_may_be_a_split_is_asked_about(folders):
     labelled(*folders)
     name = os.path.basename(folders[1])
@@ -80,6 +101,12 @@ def test_loose_files_beside_the_splits_are_left_out():
         {"ImageSets/train.txt": "0\n1", "ImageSets/test.txt": "2"},
         {"lists/train_list.txt": "/home/me/obj/0.png\n/home/me/obj/1.png", "lists/test_list.txt": "obj\\2.png"},
         {"test.txt": "./obj/2.png"},
+        {"splits/train": "0\n1", "splits/test": "2"},
+        {"train.csv": ",file\n2,0.png\n0,1.png", "test.csv": ",file\n1,2.png"},
+        {"split.csv": "id;split\n0;train\n1;train\n2;test", "results.csv": "epoch,loss\n1,0.5"},
+        {"splits.json": '{"seed": 1, "train": ["0.png", "1.png"], "test": ["2.png"]}'},
+        {"train.json": '["0", "1"]', "test.json": '["2"]'},
+        {f"ImageSets/Main/{name}.txt": lines for name, lines in VOTT_LISTS.items()},
         {"ImageSets/Main/default.txt": "0\n1", "ImageSets/Main/Test.txt": "2"},
         {"ImageSets/Main/cat_train.txt": "0.png 1\n1.png -1", "ImageSets/Main/cat_test.txt": "2.png 1"},
     ],
@@ -101,6 +128,26 @@ def test_darknets_data_file_names_the_lists():
     labelled("obj", "obj", text=ROW)
     write({"obj.data": "train = data/a.txt\nvalid = data/b.txt", "a.txt": "data/obj/1.png", "b.txt": "data/obj/0.png"})
     assert members() == {"train": "1", "val": "0"}
+
+
+def test_darknets_lists_start_at_the_project_and_a_test_list_lies_beside_them():
+    labelled(*["data/obj"] * 3, text=ROW)
+    write({f"data/{name}.txt": f"data/obj/{index}.png" for index, name in enumerate(("a", "b", "test"))})
+    write({"cfg/obj.data": "train = data/a.txt\nvalid = data/b.txt"})
+    assert members() == {"train": "0", "val": "1", "test": "2"}
+
+
+def test_lists_may_name_the_label_files():
+    labelled("obj", "obj", text=ROW)
+    write({"train.txt": "obj/0.txt", "test.txt": "obj/1.txt"})
+    assert members() == {"train": "0", "test": "1"}
+
+
+def test_a_cvat_task_declares_the_subset_of_its_images():
+    pictures("0.png", "1.png")
+    task = '<annotations><meta><task><subset>{}</subset></task></meta><image name="{}.png"/></annotations>'
+    write({"monday.xml": task.format("Train", 0), "friday.xml": task.format("Test", 1)})
+    assert members() == {"train": "0", "test": "1"}
 
 
 def test_tables_tell_the_splits_of_the_xml_files_that_they_were_made_from():
@@ -130,6 +177,8 @@ def test_a_coco_file_that_may_be_a_split_is_asked_about():
     [
         ("train: images/train\nval: images/val\ntest: ../test/images", {"train": "0", "val": "1"}),
         ("train: images/train\ntest: ../holdout/images", {"train": "0"}),
+        ("train: images/train\nval: images/val\ntest: ../images", {"train": "0", "val": "1"}),
+        ("path: v2\ntrain: images/train\nval: images/val", {"train": "2", "val": "3"}),
         ("path: ../v2\ntrain: images/train\nval: images/val", {"train": "2", "val": "3"}),
         ("path: ../datasets/gone\ntrain: images/train\nval: images/val", {"train": "0", "val": "1"}),
         ("path: /content/set/images\ntrain: train\nval: val", {"train": "0", "val": "1"}),
@@ -142,6 +191,16 @@ def test_the_places_in_a_yaml_file(description, expected):
     write({"v1/data.yaml": f"{description}\nnc: 1"})
     assert members("v1/data.yaml") == expected
     assert len(read("v1").splits["train"].objects) == 1
+
+
+def test_no_other_folder_stands_in_for_a_yaml_path_that_is_here():
+    pictures("v1/images/0.png", "v2/images/0.png", "v3/other/0.png")
+    write({"v2/lists/a.txt": "images/0.png", "v1/data.yaml": "path: ../v2\ntrain: lists/a.txt\nnc: 1"})
+    assert list(boxes(read("v1"))) == ["v2/images/0.png"]
+    write({"v1/data.yaml": "path: ../v3\ntrain: images\nnc: 1"})
+    assert "does not exist under `path: ../v3`" in refused("inspect", "--data", "v1")
+    write({"v1/data.yaml": "path: ../v4\ntrain: images\nnc: 1"})
+    assert "`path: ../v4` is not here" in notes(read("v1"))
 
 
 def test_val_split_chooses_the_validation_images():

@@ -20,6 +20,8 @@ def with_validation(dataset: Dataset) -> Dataset:
     if "val" in dataset.splits or len(dataset.splits.get("train", ())) < 2:
         return dataset
     train, val = hold_out(dataset.splits["train"])
+    if not len(val):
+        return dataset
     return dataclasses.replace(
         dataset,
         splits={"train": train, "val": val} | {key: each for key, each in dataset.splits.items() if key != "train"},

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from detector.data.formats.annotations import Annotation, Problem, Reading
 from detector.data.formats.layout import Layout
@@ -19,13 +19,23 @@ def tidy(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
-def name_lists(layout: Layout) -> dict[str, tuple[str, ...]]:
-    """The files that give a class name on each line."""
+def name_lists(paths: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """Those of the files that give a class name on each line."""
     return {
-        path: tuple(filter(None, map(str.strip, parse_file(path, str.splitlines))))
-        for path in layout.ending(*_NAME_LISTS, ".names")
-        if os.path.basename(path).lower() in _NAME_LISTS or path.lower().endswith(".names")
+        path: parse_file(path, _names_by_line)
+        for path in paths
+        if path.lower().endswith((*(os.sep + name for name in _NAME_LISTS), ".names"))
     }
+
+
+def _names_by_line(text: str) -> tuple[str, ...]:
+    lines = [line.strip() for line in text.strip().splitlines()]
+    if "" in lines and any(lines[1::2]):  # a list that is double-spaced throughout leaves no doubt
+        raise ValueError(
+            f"the line after {lines[lines.index('') - 1]!r} is empty, which some tools count as a class and others "
+            "do not. Remove it, or write a name there"
+        )
+    return tuple(filter(None, lines))
 
 
 def _mapped_names(layout: Layout) -> set[str]:
@@ -38,7 +48,10 @@ def _mapped_names(layout: Layout) -> set[str]:
 def declared_ids(reading: Reading, annotations: Sequence[Annotation]) -> list[dict[int, str]]:
     """The declarations of the files that these annotations come from."""
     sources = {"", *(each.source for each in annotations)}
-    return [names for source, names in reading.categories.items() if source in sources and names]
+    # Many label files may share one list.
+    return list(
+        {id(names): names for source, names in reading.categories.items() if source in sources and names}.values()
+    )
 
 
 def class_ids(declared: list[dict[int, str]], classes: Sequence[str]) -> list[dict[str, int]]:

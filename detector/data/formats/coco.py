@@ -34,6 +34,7 @@ class _Object(msgspec.Struct, gc=False):
     iscrowd: bool | float | None = False
     area: Any = None
     attributes: Any = None  # CVAT keeps a box's rotation here
+    bbox_mode: Any = None  # detectron2's: 0 for two corners, 1 for a corner and a size
 
 
 class _Category(msgspec.Struct):
@@ -78,8 +79,10 @@ def read(layout: Layout, source: Source) -> Reading:
             images = _annotations(content, path, names, source.coco_boxes == "corners")
             reading.annotations += images.values()
             reading.categories[path] = names
-            if source.coco_boxes == "auto" and all(_could_be_corners(item.bbox) for item in content.annotations):
-                doubtful.append((path, content.annotations, images))
+            items = [item for item in content.annotations if item.bbox_mode is None]
+            # A few boxes may have been dragged backwards.
+            if source.coco_boxes == "auto" and sum(_could_be_corners(item.bbox) for item in items) >= 0.9 * len(items):
+                doubtful.append((path, items, images))
     find_images(layout, reading.annotations)
     if corners := [path for path, items, images in doubtful if _look_like_corners(items, images)]:
         raise UserError(
@@ -139,7 +142,7 @@ def _box(item: _Object, are_corners: bool) -> Box:
     if not item.bbox or len(item.bbox) != 4 or not math.isfinite(sum(item.bbox)):
         raise ValueError(f"has the bbox {item.bbox}; it must be [x, y, width, height]")
     x, y, width, height = item.bbox
-    box = around(item.bbox) if are_corners else (x, y, x + width, y + height)
+    box = around(item.bbox) if are_corners or item.bbox_mode == 0 else (x, y, x + width, y + height)
     if width < 0 or height < 0:
         box = around(box)
     if isinstance(item.attributes, dict) and (degrees := item.attributes.get("rotation")):

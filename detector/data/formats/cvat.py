@@ -30,7 +30,8 @@ def read(layout: Layout, source: Source) -> Reading:
         with reading.table(path, stem(path)):
             root = parse_xml(path, MAX_LARGE_FILE_BYTES)
             images = root.findall("image") or _frames(root)
-            reading.annotations += [_annotation(path, image) for image in images]
+            subset = (root.findtext("meta/task/subset") or root.findtext("meta/job/subset") or "").strip()
+            reading.annotations += [_annotation(path, image, "" if subset == "default" else subset) for image in images]
             names = [label.findtext("name") or "" for label in root.iterfind("meta//labels/label")]
             reading.categories[path] = dict(enumerate(filter(str.strip, names), 1))
             others = [shape.tag for image in images for shape in image if shape.tag not in (*_WITH_AREA, "tag")]
@@ -54,8 +55,8 @@ def _frames(root: Element) -> list[Element]:
     return [frames[number] for number in sorted(frames)]
 
 
-def _annotation(path: str, image: Element) -> Annotation:
-    name, subset = image.get("name", ""), image.get("subset", "")
+def _annotation(path: str, image: Element, task_subset: str) -> Annotation:
+    name, subset = image.get("name", ""), image.get("subset", task_subset)
     annotation = Annotation(path, image_stem(name), name, table=subset or stem(path), subset=subset)
     try:
         annotation.size = (finite(image.get("width", "0"), "its width"), finite(image.get("height", "0"), "its height"))

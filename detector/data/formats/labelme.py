@@ -27,6 +27,7 @@ class _Shape(msgspec.Struct):
 class _File(msgspec.Struct, rename="camel"):
     shapes: list[_Shape]
     image_path: str | None = None
+    image_data: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
     image_width: float | None = None
     image_height: float | None = None
 
@@ -48,6 +49,8 @@ def read(layout: Layout, source: Source) -> Reading:
         try:
             content = msgspec.json.decode(read_text(path, MAX_LARGE_FILE_BYTES), type=_File, strict=False)
             annotation.name = content.image_path or annotation.name
+            if len(content.image_data) > len("null"):
+                annotation.missing = f"image {annotation.name!r} is only in `imageData`; save it beside this file"
             annotation.size = (content.image_width or 0, content.image_height or 0)
             annotation.objects = _objects([shape for shape in content.shapes if _is_object(shape)])
             thin += [path for shape in content.shapes if not _is_object(shape)]

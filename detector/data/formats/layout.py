@@ -20,6 +20,9 @@ _SPLITS = {
     "test": "test",
     "testing": "test",
     "trainval": "trainval",
+    "训练集": "train",
+    "验证集": "val",
+    "测试集": "test",
 }
 LABEL_WORDS = "annotations?|annots?|annos?|anns?|labels?"
 # Words that say what kind of file a folder holds, and nothing about which pictures.
@@ -50,6 +53,15 @@ def split_in(name: str) -> str | None:
     """The one split that a file or folder name mentions. `train_test_split` mentions none."""
     found = {word for word in words(name) if word in _SPLITS}
     return "trainval" if found == {"train", "val"} else found.pop() if len(found) == 1 else None
+
+
+def glued_split(name: str) -> tuple[str, str] | None:
+    """The split that a name starts or ends with, and the rest. Only a neighbour tells `testcats` from `testament`."""
+    said = "".join(words(name))
+    for word in sorted(_SPLITS, key=len, reverse=True):
+        if said.startswith(word) or said.endswith(word):
+            return _SPLITS[word], said.replace(word, "", 1)
+    return None
 
 
 def other_words(name: str) -> tuple[str, ...]:

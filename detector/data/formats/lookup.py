@@ -48,8 +48,11 @@ Names = list[tuple[int, str, str]]  # the index among the wanted, the file name 
 
 def is_mask(path: str, layout: Layout) -> bool:
     """Whether a picture lies where label maps are kept under their photographs' names."""
-    said = (other_words(part) for part in layout.parts(folder_of(path)))
-    return _could_be_mask(path) and any(_MASK_WORDS.fullmatch("".join(each)) for each in said)
+    return _could_be_mask(path) and _is_for_masks(layout.parts(folder_of(path)))
+
+
+def _is_for_masks(parts: Iterable[str]) -> bool:
+    return any(_MASK_WORDS.fullmatch("".join(other_words(part))) for part in parts)
 
 
 def _could_be_mask(path: str) -> bool:
@@ -96,7 +99,7 @@ class Finder:
             self._fill(found, groups[group], folders, taken)
         # A table whose other paths are right means these too, so their folder is gone.
         exact = {group[:2] for group, folders in homes.items() if folders and group.written}
-        claimed = {*taken}
+        claimed, owned = {*taken}, {folder for folders in homes.values() for folder in folders}
         for group in homes:
             if not _may_repeat(group):
                 claimed.update(path for index, *_ in groups[group] for path in found[index])
@@ -104,7 +107,7 @@ class Finder:
             is_relative = group.written and not re.match(r"/|\w+:", group.written)
             is_gone = is_relative and group.table and group[:2] in exact
             if not (is_gone or all(found[index] for index, *_ in groups[group])):
-                self._search(found, group, groups[group], folders, taken if _may_repeat(group) else claimed)
+                self._search(found, group, groups[group], folders, taken if _may_repeat(group) else claimed, owned)
         return found
 
     def _homes(self, group: _Group, names: Names) -> list[str]:
@@ -140,14 +143,24 @@ class Finder:
                 kinds = [part for part in self.layout.parts(folder) if not plain_split(part) or _is_for_labels(part)]
                 with_labels = _could_be_mask(hits[0][1]) and any(map(_is_for_labels, kinds[-1:]))
                 if is_named or folder == group.folder or not with_labels:
-                    ranks[folder] = (is_named, not with_labels, folder == group.folder)
+                    with_masks = _is_for_masks(self.layout.parts(folder))
+                    ranks[folder] = (is_named, not with_labels, folder == group.folder, not with_masks)
         best = max(ranks.values(), default=None)
         return [folder for folder, rank in ranks.items() if rank == best]
 
     def _search(
-        self, found: list[list[str]], group: _Group, names: Names, homes: list[str], taken: Collection[str]
+        self,
+        found: list[list[str]],
+        group: _Group,
+        names: Names,
+        homes: list[str],
+        taken: Collection[str],
+        owned: set[str],
     ) -> None:
-        """Look further afield, as for paths from another computer or folders of any name."""
+        """Look further afield, as for paths from another computer or folders of any name.
+
+        Folders that are `owned` have annotations of their own: `day` is no place to look for the images of `night`.
+        """
         own = _outline(self.layout.parts(group.folder))
         place = (*own, *_outline(group.written.split("/")))
         split = split_in(group.table) or _split_along(place)
@@ -158,6 +171,7 @@ class Finder:
             other, sample = _outline(self.layout.parts(folder)), next(iter(self._files[folder].values()))[0]
             is_other_split = not group.table and split and _split_along(other) not in (split, None)
             is_rival = _are_numbered_apart(place, other) and (group.written or not group.table)
+            is_rival = is_rival or (folder in owned and not ({*own} <= {*other} or {*other} <= {*place}))
             if not (is_other_split or is_rival or is_mask(sample, self.layout)):
                 is_same_split = split is not None and _split_along(other) == split
                 ranks[folder] = (shared_start(place[::-1], other[::-1]), is_same_split, shared_start(own, other))

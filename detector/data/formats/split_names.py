@@ -2,15 +2,27 @@
 
 import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from detector.data.formats.layout import loose, other_words, plain_split, split_in, split_name, stem, words
+from detector.data.formats.layout import (
+    glued_split,
+    loose,
+    other_words,
+    plain_split,
+    shared_start,
+    split_in,
+    split_name,
+    stem,
+    words,
+)
 from detector.utils.errors import UserError
 
 SKIP = "skip"
-_SPLIT_LIKE = re.compile(r"eval(uation|uate|set)?|dev(set|el)?|h[eo]ldout|unseen|mini(val|test)|tst|fold|test[a-z]")
+_SPLIT_LIKE = re.compile(
+    r"eval(uation|uate|set)?|validate|dev(set|el)?|h[eo]ldout|unseen|mini(val|test)|tst|fold|test[a-z]"
+)
 
 
 def looks_like_split(name: str) -> bool:
@@ -54,14 +66,17 @@ class SplitNames:
             for depth, name in enumerate(path):
                 children[path[:depth]].add(name)
         verdicts: dict[tuple[str, ...], Verdict] = {(): Verdict()}
+        shared = shared_start(*paths)
         for parent in sorted(children, key=len):
             splits = self.among(children[parent])
             has_train = bool({"train", "trainval"} & {split for name, split in splits.items() if not self.stated(name)})
+            is_alone = len(children[parent]) == 1
             for name in children[parent]:
-                path = (*parent, name)
-                verdicts[path] = self._below(
-                    verdicts[parent], path, splits.get(name), has_train, len(children[parent]) == 1
-                )
+                path, above = (*parent, name), verdicts[parent]
+                # Only a folder around all the data is surely a wrapper.
+                if is_alone and len(path) > shared and above == Verdict() and looks_like_split(name):
+                    above = Verdict(doubt=path)
+                verdicts[path] = self._below(above, path, splits.get(name), has_train, is_alone)
         return verdicts
 
     def among(self, names: Collection[str]) -> dict[str, str]:
@@ -73,7 +88,14 @@ class SplitNames:
         are_splits = any(len(splits) > 1 for splits in alike.values()) or any(
             plain_split(name) and not self._is_class(name) for name in names
         )
-        return (mentions if are_splits else {}) | {name: split for name in names if (split := self.stated(name))}
+        stated = {name: split for name in names if (split := self.stated(name))}
+        return self._glued(names) | (mentions if are_splits else {}) | stated
+
+    def _glued(self, names: Collection[str]) -> dict[str, str]:
+        """Names that differ in nothing but a split's word, as `traincats` and `testcats` do."""
+        glued = {name: found for name in names if (found := glued_split(name)) and not self._is_class(name)}
+        splits = Counter(rest for _, rest in set(glued.values()))
+        return {name: split for name, (split, rest) in glued.items() if splits[rest] > 1}
 
     def _is_class(self, name: str) -> bool:
         return words(name) in self._classes
@@ -97,7 +119,7 @@ class SplitNames:
             return above
         if is_alone:
             return above if above.split else above._replace(split=split_in(name))
-        is_held_back = split_in(name) in ("val", "test") and not above.split
+        is_held_back = (split_in(name) in ("val", "test") or loose(name).startswith("test")) and not above.split
         return Verdict(doubt=path) if has_train or is_held_back or looks_like_split(name) else above
 
 

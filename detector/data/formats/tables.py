@@ -30,6 +30,7 @@ _HEADINGS = {
     "score": "score",
     **{name: name.replace("_", "") for name in _EXTENT},
 }
+_FROM_ZERO = dict(zip(("x0", "y0", "x1", "y1"), _CORNERS, strict=True))
 _NUMBER = re.compile(r"\s*-?\d+([.,]\d*)?\s*")
 
 
@@ -48,8 +49,13 @@ def _shape(path: str) -> _Shape | None:
     """None for a table of something else, such as metrics or scored detections."""
     text = beginning(path).decode("utf-8-sig", "replace")
     for delimiter in ",;\t":
-        for number, row in enumerate(islice(_rows(text, delimiter), 200)):
+        # Roboflow writes an empty line for each image with no object.
+        for number, row in islice((each for each in enumerate(_rows(text, delimiter)) if each[1]), 200):
             headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
+            if {"x0", "y0"} <= {*headings}:
+                headings = [_FROM_ZERO.get(heading, heading) for heading in headings]
+            if "name" in headings and {"class", "label"} & {*headings}:
+                headings[headings.index("name")] = "frame"  # the image, unless a surer heading is there
             columns = {
                 column: headings.index(found[0])
                 for column, names in _HEADINGS.items()

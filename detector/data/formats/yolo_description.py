@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from detector.data.formats.classes import name_lists
 from detector.data.formats.layout import Layout, folder_of, plain_split, shared_start, words
 from detector.utils.errors import UserError
 from detector.utils.files import beginning, parse_file
@@ -30,23 +31,44 @@ class Description:
         values = value if isinstance(value, list) else [value]
         return [each.replace("\\", "/") for each in values if isinstance(each, str) and each not in ("", "null", "~")]
 
-    def places(self, keys: list[str]) -> dict[str, Path | None]:
-        """Where each entry under these keys is, if anywhere.
+    def places(self, keys: list[str]) -> tuple[Path, dict[str, Path | None]]:
+        """The folder that the entries under these keys start at, and where each is, if anywhere.
 
-        As in Ultralytics, entries start at `path`. That is mostly relative to a folder of data sets on another
-        computer, so the file's own folder stands in for one that is not here.
+        As in Ultralytics, entries start at `path`, which is relative to the project or to its folder of data sets.
+        That is mostly on another computer, so the file's own folder stands in for one that is not here.
         """
         folder, entries = Path(self.file).parent, [entry for key in keys for entry in self.entries(key)]
-        bases = []
+        above, bases = list(folder.parents[:2]), []
         for path in self.entries("path")[:1]:
-            bases += [each / path for each in (folder, folder.parent, folder / "datasets", folder.parent / "datasets")]
-            bases += [folder.joinpath(*_parts(path)[start:]) for start in range(len(_parts(path)))]
-        for base in bases:
-            places = {entry: _first([base / entry, base / entry.removeprefix("../")]) for entry in entries}
-            if any(place for entry, place in places.items() if not os.path.isabs(entry)):
-                return places
+            projects = [folder, *above, *([Path.cwd()] if _parts(path) else [])]
+            bases += [each / inner / os.path.expanduser(path) for inner in ("", "datasets") for each in projects]
+            if (named := _first(bases[:1])) and not folder.is_relative_to(named):
+                folder, above = named, []  # it is here, so nothing stands in for it
+            else:
+                bases += [folder.joinpath(*_parts(path)[start:]) for start in range(len(_parts(path)))]
+        if found := _from_base(bases, entries):
+            return found
         shared = shared_start(*map(_parts, entries))
-        return {entry: _moved(entry, folder, shared) for entry in entries}
+        places = {entry: _moved(entry, folder, shared) for entry in entries}
+        if not any(places.values()) and (found := _from_base(above, entries)):  # as from cfg/ in a project
+            return found
+        return folder, _apart(folder, places)
+
+
+def _from_base(bases: list[Path], entries: list[str]) -> tuple[Path, dict[str, Path | None]] | None:
+    for base in bases:
+        places = {entry: _first([base / entry, base / entry.removeprefix("../")]) for entry in entries}
+        if any(place for entry, place in places.items() if not os.path.isabs(entry)):
+            return Path(os.path.normpath(base)), _apart(base, places)
+    return None
+
+
+def _apart(base: Path, places: dict[str, Path | None]) -> dict[str, Path | None]:
+    """An entry that is not where it says is never taken for a folder around the others."""
+    around = {parent for place in places.values() if place for parent in place.parents}
+    return {
+        entry: None if place in around and place != _first([base / entry]) else place for entry, place in places.items()
+    }
 
 
 def _first(places: list[Path]) -> Path | None:
@@ -70,14 +92,15 @@ def _moved(entry: str, folder: Path, shared: int) -> Path | None:
     return _first([*([] if os.path.isabs(entry) else ends[:1]), folder / entry, *ends])
 
 
+def _is_yaml_description(path: str) -> bool:
+    start = beginning(path) if path.lower().endswith((".yaml", ".yml")) else b""
+    keys = set(re.findall(rb"\b(names|nc|train)\W? *:", start.lower()))
+    return b"names" in keys or keys == {b"nc", b"train"}
+
+
 def description_files(layout: Layout) -> list[str]:
     """Those nearest to the root."""
-    found = [
-        path
-        for path in layout.ending(".yaml", ".yml")
-        if re.search(rb"(?i)\bnames\W? *:", start := beginning(path))
-        or all(re.search(rb"(?i)\b%s\W? *:" % key, start) for key in (b"nc", b"train"))
-    ]
+    found = list(filter(_is_yaml_description, layout.ending(".yaml", ".yml")))
     if not found or (layout.only or "").lower().endswith(".data"):
         found = [path for path in layout.ending(".data") if re.search(rb"(?m)^\s*train\s*=", beginning(path))]
     depths = {path: len(layout.parts(folder_of(path))) for path in found}
@@ -94,6 +117,19 @@ def read_description(layout: Layout) -> Description:
     if len(files) > 1:
         raise UserError(f"--data: {' and '.join(files)} each describe a data set. Name the one that you mean.")
     return Description(files[0], *parse_file(files[0], _parse_yaml))
+
+
+def names_above(layout: Layout) -> tuple[str, dict[int, str]]:
+    """The classes of a set of which one split was named, as in `--data set/train/images`, and the file with them."""
+    folder = Path(layout.root)
+    while folder != folder.parent and (plain_split(folder.name) or folder.name == "images"):
+        folder = folder.parent
+        files = sorted(str(path) for path in folder.iterdir() if path.is_file())
+        found = {path: parse_file(path, _parse_yaml)[0] for path in files if _is_yaml_description(path)}
+        found = found or {path: dict(enumerate(names)) for path, names in name_lists(files).items()}
+        if found and all(names == next(iter(found.values())) for names in found.values()):
+            return next(iter(found.items()))
+    return "", {}
 
 
 def _parse_darknet(text: str) -> dict[str, Any]:
