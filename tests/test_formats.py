@@ -145,6 +145,7 @@ def test_labelme_shapes_and_image_paths():
         '"image","xmin","ymin","xmax","ymax","label"\r\n"a.png",10.0,20,50,60,"cat"\r\nb.png\r\n',
         "\ufeffMy boxes\n\nFile Name;Label;X_min;X_max;Y_min;Y_max\na.png;cat;10;50;20;60\n;;;;;\nb.png;;;;;",
         "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name\ncat,10,20,40,40,a.png\n,,,,,b.png",
+        "sep=,\nb.png,,,,,,\na.png,1e1,20,50,60,cat,\n",
         "name,label,x0,y0,x1,y1\na.png,cat,10,20,50,60\nb.png",
         pytest.param("\n" * 300 + "a.png,10,20,50,60,cat\nb.png", id="Roboflow's empty lines"),
         "cat,10,20,40,40,a.png,100,80\n,,,,,b.png,100,80",

@@ -103,7 +103,7 @@ def test_loose_files_beside_the_splits_are_left_out():
         {"test.txt": "./obj/2.png"},
         {"splits/train": "0\n1", "splits/test": "2"},
         {"train.csv": ",file\n2,0.png\n0,1.png", "test.csv": ",file\n1,2.png"},
-        {"split.csv": "id;split\n0;train\n1;train\n2;test", "results.csv": "epoch,loss\n1,0.5"},
+        {"split.csv": "My splits\nid;split\n0;train\n1;train\n2;test", "results.csv": "epoch,loss\n1,0.5"},
         {"splits.json": '{"seed": 1, "train": ["0.png", "1.png"], "test": ["2.png"]}'},
         {"train.json": '["0", "1"]', "test.json": '["2"]'},
         {f"ImageSets/Main/{name}.txt": lines for name, lines in VOTT_LISTS.items()},
@@ -133,7 +133,7 @@ def test_darknets_data_file_names_the_lists():
 def test_darknets_lists_start_at_the_project_and_a_test_list_lies_beside_them():
     labelled(*["data/obj"] * 3, text=ROW)
     write({f"data/{name}.txt": f"data/obj/{index}.png" for index, name in enumerate(("a", "b", "test"))})
-    write({"cfg/obj.data": "train = data/a.txt\nvalid = data/b.txt"})
+    write({"cfg/obj.data": "train = data/a.txt\rvalid = data/b.txt"})
     assert members() == {"train": "0", "val": "1", "test": "2"}
 
 

@@ -5,6 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import dropwhile
 
 from detector.data.formats import tables
 from detector.data.formats.annotations import Reading
@@ -47,8 +48,8 @@ def _json_lists(path: str) -> dict[str, list[str]]:
 
 
 def _csv_lists(path: str, is_known: Callable[[str], bool]) -> dict[str, list[str]]:
-    start = beginning(path).decode("utf-8-sig", "replace").lstrip().splitlines()[:20]
-    delimiter = max(",;\t", key="".join(start[:1]).count)
+    start = beginning(path).decode("utf-8-sig", "replace").splitlines()[:50]
+    delimiter = max(",;\t", key="".join(start).count)
 
     def cells(lines: list[str]) -> list[list[str]]:
         try:
@@ -57,21 +58,25 @@ def _csv_lists(path: str, is_known: Callable[[str], bool]) -> dict[str, list[str
             return []
 
     sample = cells(start)
-    headings = [cell.lower() for row in sample[:1] for cell in row]
-    splits = [at for at, heading in enumerate(headings) if heading in ("split", "subset", "set")]
+    headed = (
+        (number + 1, at)
+        for number, row in enumerate(sample)
+        for at, cell in enumerate(row)
+        if cell.lower() in ("split", "subset", "set")
+    )
+    first, split = next(headed, (0, None))
     # A count in a table of something else may equal a bare name, so that needs a table that is plainly a list.
-    is_list = len(headings) == 1 or bool(splits)
+    is_list = split is not None or all(len(row) == 1 for row in sample)
     columns = [
-        (not is_image(cell), not headings[at], at)
-        for row in sample
-        for at, cell in enumerate(row[: len(headings)])
+        (not is_image(cell), bool(first) and sample[first - 1][at : at + 1] == [""], at)  # no heading: row numbers
+        for row in sample[first:]
+        for at, cell in enumerate(row)
         if is_known(cell) and (is_list or is_image(cell))
     ]
     if not columns:
         return {}
     column, lists = min(columns)[2], defaultdict(list)
-    rows = cells(parse_file(path, str.splitlines))
-    for row in rows[not is_known(rows[0][column]) :]:
-        if len(row) > max([column, *splits]):
-            lists[row[splits[0]] if splits else stem(path)].append(row[column])
+    rows = (row for row in cells(parse_file(path, str.splitlines))[first:] if len(row) > max(column, split or 0))
+    for row in dropwhile(lambda row: not (is_known(row[column]) or is_image(row[column])), rows):
+        lists[stem(path) if split is None else row[split]].append(row[column])
     return lists

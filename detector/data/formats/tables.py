@@ -31,7 +31,7 @@ _HEADINGS = {
     **{name: name.replace("_", "") for name in _EXTENT},
 }
 _FROM_ZERO = dict(zip(("x0", "y0", "x1", "y1"), _CORNERS, strict=True))
-_NUMBER = re.compile(r"\s*-?\d+([.,]\d*)?\s*")
+_NUMBER = re.compile(r"\s*-?\d+([.,]\d*)?([eE][-+]?\d+)?\s*")
 
 
 class _Shape(NamedTuple):
@@ -63,12 +63,15 @@ def _shape(path: str) -> _Shape | None:
             }
             if {*_CORNERS} <= columns.keys() or {*_EXTENT} <= columns.keys():
                 return None if "score" in columns else _Shape(delimiter, number + 1, columns, len(row))
+            row = row if row[-1] else row[:-1]  # after a last separator
             if len(row) in (6, 8) and all(map(_NUMBER.fullmatch, row[1:5])):
                 order = ("image", *_CORNERS, "class") if is_image(row[0].strip()) else ("class", *_EXTENT, "image")
                 if is_image(row[order.index("image")].strip()):
-                    return _Shape(
-                        delimiter, 0, dict(zip((*order, "width", "height"), range(len(row)), strict=False)), len(row)
-                    )
+                    columns = dict(zip((*order, "width", "height"), range(len(row)), strict=False))
+                    # Titles may come first, but so may images with no object.
+                    rows = enumerate(_rows(text, delimiter))
+                    first = next(at for at, each in rows if any(is_image(cell.strip()) for cell in each))
+                    return _Shape(delimiter, first, columns, len(row))
     return None
 
 
@@ -104,7 +107,7 @@ def _annotations(path: str, shape: _Shape) -> list[Annotation]:
         raise ValueError(f"it has no column for the {absent[0]}; head one `{absent[0]}`")
     rows = _rows(read_text(path, MAX_LARGE_FILE_BYTES), shape.delimiter)
     images: dict[tuple[str, str], tuple[Annotation, list[Object]]] = {}
-    header = list(islice(rows, shape.first_row))[-1:]
+    header = list(islice(rows, shape.first_row))[-1:]  # tables that were joined repeat it
     for row in rows:
         if not "".join(row).strip() or row in header:
             continue

@@ -102,7 +102,7 @@ def description_files(layout: Layout) -> list[str]:
     """Those nearest to the root."""
     found = list(filter(_is_yaml_description, layout.ending(".yaml", ".yml")))
     if not found or (layout.only or "").lower().endswith(".data"):
-        found = [path for path in layout.ending(".data") if re.search(rb"(?m)^\s*train\s*=", beginning(path))]
+        found = [path for path in layout.ending(".data") if re.search(rb"(?m)(^|\r)\W*train\s*=", beginning(path))]
     depths = {path: len(layout.parts(folder_of(path))) for path in found}
     return [path for path in found if depths[path] == min(depths.values())]
 
@@ -133,7 +133,7 @@ def names_above(layout: Layout) -> tuple[str, dict[int, str]]:
 
 
 def _parse_darknet(text: str) -> dict[str, Any]:
-    content = dict(re.findall(r"(?m)^\s*(\w+)\s*=[ \t]*(\S.*?)\s*$", text))
+    content = dict(re.findall(r"(?m)^\s*(\w+)\s*=[ \t]*(\S.*?)\s*$", text.replace("\r", "\n")))
     return {key: value for key, value in content.items() if key != "eval"}  # that one names a metric
 
 
