@@ -22,7 +22,9 @@ OBJECTS = st.lists(
 )
 # Every image's split, camera and name, with its objects. Names repeat.
 SETS = st.dictionaries(
-    st.tuples(st.sampled_from(["train", "val", "test"]), st.sampled_from(["cam0", "cam1", "night"]), st.sampled_from("12")),
+    st.tuples(
+        st.sampled_from(["train", "val", "test"]), st.sampled_from(["cam0", "cam1", "night"]), st.sampled_from("12")
+    ),
     OBJECTS,
     min_size=2,
     max_size=6,

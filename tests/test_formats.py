@@ -158,6 +158,12 @@ def test_each_kind_of_table(table):
     assert boxes(read(".")) == boxes(read("boxes.csv")) == {"a.png": [BOX], "b.png": []}
 
 
+def test_a_table_with_unknown_headings_is_not_taken_for_corners():
+    pictures("a.png")
+    write({"boxes.csv": "image,x,y,w,h,label\na.png,10,20,40,40,cat"})
+    assert "its headings do not say" in errors(read("."))
+
+
 def test_a_broken_row_is_named_by_its_line():
     pictures("a.png")
     write({"boxes.csv": "image;class;x1;y1;x2;y2\na.png;cat;10,5;20;50;60"})

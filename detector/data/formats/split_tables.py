@@ -26,14 +26,14 @@ def split_tables(layout: Layout, reading: Reading, names: SplitNames) -> dict[tu
     def is_known(name: str) -> bool:
         return loose(image_stem(name)) in known
 
-    found = {}
+    found: dict[tuple[str, str], list[str]] = {}
     for path in paths:
         if path.lower().endswith(".json"):
             lists = _json_lists(path) if _NAMES_IN_JSON.search(beginning(path)) else {}
         else:
             lists = _csv_lists(path, is_known)
         if any(names.of(title) or looks_like_split(title) for title in lists):
-            found |= {(path, title): lines for title, lines in lists.items() if any(map(is_known, lines))}
+            found |= {(path, title): lines for title, lines in lists.items() if title and any(map(is_known, lines))}
     return found
 
 

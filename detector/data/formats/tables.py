@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from detector.config.source import Source
@@ -68,11 +68,15 @@ def _shape(path: str) -> _Shape | None:
                 order = ("image", *_CORNERS, "class") if is_image(row[0].strip()) else ("class", *_EXTENT, "image")
                 if is_image(row[order.index("image")].strip()):
                     columns = dict(zip((*order, "width", "height"), range(len(row)), strict=False))
-                    # Titles may come first, but so may images with no object.
-                    rows = enumerate(_rows(text, delimiter))
-                    first = next(at for at, each in rows if any(is_image(cell.strip()) for cell in each))
-                    return _Shape(delimiter, first, columns, len(row))
+                    above = list(takewhile(_names_no_image, _rows(text, delimiter)))
+                    # Titles may come first. Other headings, such as x, y, w, h, may mean anything.
+                    is_headed = any(sum(map(bool, each)) > 4 for each in above)
+                    return _Shape(delimiter, len(above), {} if is_headed else columns, len(row))
     return None
+
+
+def _names_no_image(row: list[str]) -> bool:
+    return not any(is_image(cell.strip()) for cell in row)
 
 
 def files(layout: Layout) -> dict[str, _Shape]:
@@ -103,6 +107,11 @@ def read(layout: Layout, source: Source) -> Reading:
 
 
 def _annotations(path: str, shape: _Shape) -> list[Annotation]:
+    if not shape.columns:
+        raise ValueError(
+            f"its headings do not say what the numbers are. Head them {', '.join(_CORNERS)} for two corners, "
+            f"or {', '.join(_EXTENT)} for the top left corner and a size"
+        )
     if absent := [column for column in ("image", "class") if column not in shape.columns]:
         raise ValueError(f"it has no column for the {absent[0]}; head one `{absent[0]}`")
     rows = _rows(read_text(path, MAX_LARGE_FILE_BYTES), shape.delimiter)
