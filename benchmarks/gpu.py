@@ -22,6 +22,7 @@ import torch
 
 import detector
 from detector.config.settings import Settings
+from detector.config.values import with_values
 from detector.data.demo import write_shapes
 from detector.runs.folder import RunFolder
 from detector.training.plan import make_plan
@@ -41,7 +42,7 @@ Check = tuple[str, float, float]  # what, the difference, the most that it may b
 
 
 def train(base: Settings, name: str, **changes: Any) -> RunFolder:
-    settings = dataclasses.replace(base, out=f"{base.out}/{name}", **changes)
+    settings = with_values(base, changes | {"out": f"{base.out}/{name}"})
     start(make_plan(settings), quiet=True)
     return RunFolder(settings.out)
 
@@ -52,7 +53,7 @@ def loss_difference(run: RunFolder, reference: RunFolder) -> float:
 
 
 def task_checks(base: Settings, task: str) -> Iterator[Check]:
-    base = dataclasses.replace(base, task=task, **TASKS[task])
+    base = with_values(base, TASKS[task] | {"task": task})
     reference = train(base, task, device="cpu", precision="fp32")
     expected = reference.read_metrics()
     for precision in ("fp32", "bf16", "fp16") if base.device == "cuda" else ("bf16",):
@@ -81,7 +82,7 @@ def launch_checks(base: Settings) -> Iterator[Check]:
 
 def waiting_checks(base: Settings) -> Iterator[Check]:
     for task, changes in TASKS.items():
-        with speed.training(make_plan(dataclasses.replace(base, task=task, **changes))) as trainer:
+        with speed.training(make_plan(with_values(base, changes | {"task": task}))) as trainer:
             images = np.arange(trainer.batch_size)
             trainer.step(trainer.loader(0)(images))  # the first makes the optimiser's state
             with warnings.catch_warnings(record=True, action="always") as caught:

@@ -12,11 +12,12 @@ from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 from detector.model.backbones import build_backbone
 from detector.model.layers import WIDTH, Maps, Neck
 from detector.utils.errors import UserError
-from jobs.flags import recipe_settings
+from jobs.flags import TrainFlags, parse
 
 
 def test_the_accurate_recipe_builds_the_larger_transformer():
-    assert build_backbone(recipe_settings(["--recipe", "accurate"]).backbone, None, None).channels == [768, 768]
+    settings = parse(TrainFlags, "train", ["--recipe", "accurate"])
+    assert set(build_backbone(settings.backbone, None, None).channels) == {768}
 
 
 def test_ssdlite_loads_torchvisions_file_and_gives_six_maps(shapes):

@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TINY, cli, local_slurm, spawn, until
 
+from detector import Task
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TRAINS = ("train", "submit", "sweep")
 
@@ -25,27 +27,47 @@ def blocks(language, *names):
 def commands(shapes, *names):
     """With the placeholders filled in, and runs made small."""
     places = {"DATA": shapes, "IMAGES": shapes / "JPEGImages/test0001.jpg", "CLASS": "circle"}
-    for line in "".join(blocks("sh", *names)).splitlines():
+    for line in "".join(blocks("sh", *names)).replace("\\\n", "").splitlines():
         words = [str(places.get(word, word)) for word in shlex.split(line.partition(" > ")[0], comments=True)]
         if words[0] == "python":
             words = ["detector", Path(words[1]).stem, *words[2:]]
         if words[0] == "detector":
-            yield words[1:] + list(TINY) * (words[1] in TRAINS)
+            small = TINY[2:] if ".py:own_backbone" in line else TINY
+            yield words[1:] + list(small) * (words[1] in TRAINS)
 
 
-def test_the_commands_that_need_no_cluster(shapes):
-    ran = [
-        words
-        for words in commands(shapes, "README", "data", "tasks", "runs", "settings")
-        if words[0] not in ("submit", "sweep")
-    ]
+@pytest.fixture(autouse=True)
+def examples(in_scratch_folder, monkeypatch):
+    shutil.copytree(ROOT / "examples", "examples")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+
+def run_without_cluster(shapes, *names):
+    ran = [words for words in commands(shapes, *names) if words[0] not in ("submit", "sweep")]
     for words in ran:
         result = cli(*words)
         assert result.code == 0, (words, result.err)
-    assert len(ran) > 15
+    return ran
+
+
+def test_the_commands_that_need_no_cluster(shapes):
+    assert len(run_without_cluster(shapes, "README", "data", "tasks", "runs", "predicting", "settings")) > 15
     for code in blocks("python", "python"):
         image = shapes / "JPEGImages/test0001.jpg"
         exec(re.sub('"IMAGES?"', repr(str(image)), code).replace("DATA", str(shapes)), {})
+
+
+def test_the_commands_of_extending(shapes):
+    assert len(run_without_cluster(shapes, "extending")) > 5
+    # test_own_code.py runs such a sweep.
+    (sweep,) = (words for words in commands(shapes, "extending") if words[0] == "sweep")
+    assert "#SBATCH" in cli(*sweep, "--profile", "aimos-npl", "--dry-run").out
+
+
+def test_the_task_contract_is_written_down():
+    page = (ROOT / "docs/extending.md").read_text()
+    assert not [name for name in vars(Task) if not name.startswith("_") and f"`{name}" not in page]
+    assert all(len(path.read_text().splitlines()) < 60 for path in ROOT.glob("examples/*.py"))
 
 
 def test_the_cluster_guides_commands(slurm, shapes):

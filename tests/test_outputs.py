@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from formats import read
-from helpers import DETECTOR, TINY, cli, metrics, model_weights, ok, plain_iou, refused
+from helpers import DETECTOR, TINY, cli, metrics, ok, plain_iou, refused
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -21,6 +21,7 @@ from detector import Detector
 from detector.data.images import read_image
 from detector.data.transforms.pixels import cut_views
 from detector.data.transforms.views import ResizePolicy
+from detector.tasks.model import Model
 
 
 def test_the_model_file_alone_predicts_offline(trained, shapes, tmp_path):
@@ -98,12 +99,39 @@ def test_paths_pictures_arrays_and_tensors_give_the_same(trained, shapes):
 
 def test_init_carries_a_model_over_to_new_classes(trained, shapes):
     run = detector.train(shapes, "run", init=trained, classes=["square"], epochs=1, lr=1e-9, image_size=128)
-    before, after = model_weights(trained), model_weights(run)
-    assert after["task.classifier.3.weight"].shape[0] == 2
-    torch.testing.assert_close(after["task.classifier.0.weight"], before["task.classifier.0.weight"])
+    before, after = Model.load(trained), Model.load(run)
+    assert after.classes == ("square",)
+    outputs = tuple(f"{name}." for name, layer in after.named_modules() if isinstance(layer, detector.OutputLayer))
+    kept = [
+        {key: each for key, each in model.state_dict().items() if not key.startswith(outputs)}
+        for model in (before, after)
+    ]
+    torch.testing.assert_close(*kept)
     assert metrics(detector.train(shapes, "same", init=trained, image_size=128, epochs=1, lr=1e-9))[
         "voc07_map"
     ] == pytest.approx(metrics(trained)["voc07_map"], abs=0.01)
+
+
+def test_init_across_strides_leaves_nothing_untrained_in_silence(shapes):
+    common = ("train", "--data", shapes, *TINY, "--task", "grid", "--debug", "--epochs", 1)
+    ok(*common, "--grid-stride", 8, "--out", "fine")
+    assert "start anew" not in ok(*common, "--init", "fine", "--lr", 1e-9, "--out", "same").err
+    torch.testing.assert_close(Model.load("same").state_dict(), Model.load("fine").state_dict())
+    ok(*common, "--init", "fine", "--grid-stride", 32, "--out", "coarse")
+    fine, coarse = (Model.load(run).state_dict() for run in ("fine", "coarse"))
+    unmatched = [name for name, each in coarse.items() if name not in fine or fine[name].shape != each.shape]
+    assert unmatched
+    assert f"{len(unmatched)} of the head's tensors have no match" in Path("coarse/log.txt").read_text()
+
+
+def test_loading_and_predicting_leave_torchs_threads_alone(trained, shapes):
+    before = torch.get_num_threads()
+    torch.set_num_threads(7)
+    try:
+        Detector.load(trained).predict(shapes / "JPEGImages/test0001.jpg")
+        assert torch.get_num_threads() == 7
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_a_damaged_model_is_named(trained):

@@ -44,39 +44,34 @@ def undisturbed(shapes, tmp_path_factory):
     return run
 
 
-def stop_after(looks, shapes, out, **more):
-    """Train in this process, and ask for a stop at the run's n-th look at the flag. Returns the status then."""
+def stop_at(step, shapes, out, phase="", **more):
+    """Train in this process, and ask for a stop once the run has reached this step and phase. Returns its status."""
     settings = Settings(
         data=(str(shapes),), out=out, backbone="resnet18", image_size=64, epochs=8, device="cpu", threads=1, **more
     )
-    answers = iter([False] * looks)
+    run = RunFolder(out)
     with pytest.raises(Stopped):
-        start(make_plan(settings), should_stop=lambda: next(answers, True))
-    return RunFolder(out).status()
+        start(make_plan(settings), should_stop=lambda: (now := run.status()).step >= step and phase in now.phase)
+    return run.status()
 
 
 def test_a_stop_in_every_phase_resumes_exactly(shapes, undisturbed):
-    phases = []
-    for looks in (90, 12, 12, 12, 7, 6, 5, 4, 3, 5, 8):
-        phases.append(stop_after(looks, shapes, "run", cache="cold").phase.split()[0])
-    assert {"storing", "epoch", "validating"} <= set(phases)
-    ok("resume", "run")
-    assert_identical(undisturbed, "run")
-    assert (
-        json.loads(Path("run/history.json").read_text())["confusion"]
-        == json.loads((undisturbed / "history.json").read_text())["confusion"]
-    )
-
-
-def test_a_stop_while_reporting_resumes(shapes, undisturbed):
-    plan = make_plan(
-        Settings(data=(str(shapes),), out="run", backbone="resnet18", image_size=64, epochs=8, threads=1, device="cpu")
-    )
-    with pytest.raises(Stopped):
-        start(plan, should_stop=lambda: RunFolder("run").status().phase == "reporting")
+    assert stop_at(0, shapes, "run", "storing", cache="cold").step == 0
+    # With a checkpoint at every step, the status is never behind.
+    assert 2 <= stop_at(2, shapes, "run", cache="cold", checkpoint_seconds=0).step < 5
+    assert stop_at(10, shapes, "run", "validating", cache="cold").step == 10
+    assert len(RunFolder("run").read_history()["epochs"]) == 1
+    stop_at(40, shapes, "run", "reporting", cache="cold")
     assert (status("run")["state"], status("run")["step"]) == ("interrupted", 40)
     ok("resume", "run")
     assert_identical(undisturbed, "run")
+    assert RunFolder("run").read_history()["confusion"] == RunFolder(undisturbed).read_history()["confusion"]
+
+
+def test_a_finished_run_is_not_made_longer(undisturbed):
+    message = refused("resume", undisturbed, "--epochs", 48)
+    assert "--epochs was 8, now 48" in message
+    assert f"--init {undisturbed}" in message
 
 
 def test_ctrl_c_saves_and_a_second_writer_is_refused(shapes, undisturbed):
@@ -132,7 +127,7 @@ def test_a_dead_rank_ends_the_others(shapes):
     "damage", [lambda data: data[: len(data) // 2], lambda data: data[:99_999] + b"rot" + data[100_002:]]
 )
 def test_a_damaged_checkpoint_falls_back_and_curves_never_double_back(shapes, undisturbed, damage):
-    stop_after(30, shapes, "run")
+    stop_at(10, shapes, "run")
     newest = max(Path("run/checkpoints").glob("*.pt"))
     newest.write_bytes(damage(newest.read_bytes()))
     time.sleep(1)  # event files are named by the second
@@ -142,7 +137,7 @@ def test_a_damaged_checkpoint_falls_back_and_curves_never_double_back(shapes, un
 
 
 def test_what_a_run_learns_may_not_change(own_shapes):
-    stop_after(110, own_shapes, "run")
+    stop_at(5, own_shapes, "run")
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
     assert "--lr was 0.002, now 0.01" in refused("train", "--data", own_shapes, *LONG, "--lr", 0.01, "--out", "run")
     assert "--epochs was 8, now 9" in refused("resume", "run", "--epochs", 9)
@@ -166,7 +161,7 @@ def test_divergence_says_what_to_change_and_saves_nothing_bad(shapes):
 
 
 def test_out_of_memory_keeps_the_checkpoint_and_names_accumulation(shapes, undisturbed, monkeypatch):
-    stop_after(20, shapes, "run")
+    stop_at(10, shapes, "run")
     with monkeypatch.context() as patch:
         patch.setattr(RegionTask, "forward", lambda *_: torch.empty(1 << 50))
         result = cli("resume", "run")
@@ -178,7 +173,7 @@ def test_out_of_memory_keeps_the_checkpoint_and_names_accumulation(shapes, undis
 
 def test_a_full_disk_loses_nothing(shapes, undisturbed, small_disk):
     run = small_disk / "run"
-    stop_after(20, shapes, str(run))
+    stop_at(10, shapes, str(run))
     saved = {path: path.read_bytes() for path in (run / "model.safetensors", *run.glob("checkpoints/*"))}
     (small_disk / "filler").write_bytes(bytes(psutil.disk_usage(str(small_disk)).free - 1_000_000))
     result = cli("resume", run)

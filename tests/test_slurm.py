@@ -22,6 +22,7 @@ from helpers import (
     until_step,
 )
 
+import detector
 from detector.runs.folder import RunFolder
 from slurm.commands import call, queued_state
 from slurm.errors import SlurmError
@@ -130,18 +131,23 @@ def test_two_jobs_on_one_node_share_a_cold_store(slurm, shapes, tmp_path):
     assert not list(tmp_path.glob("disk/*/*"))
 
 
-def test_a_queued_job_keeps_its_code_and_its_store(slurm, shapes, tmp_path):
+def test_a_queued_job_keeps_its_code_its_store_and_its_folder(slurm, shapes, tmp_path):
     for package in ("detector", "slurm", "jobs"):
         shutil.copytree(ROOT / package, tmp_path / "checkout" / package)
     ok("train", "--data", shapes, *TINY, "--cache", "store", "--out", "earlier")
     arguments = (*JOB, "--data", shapes, *TINY, "--cache", "store", "--sbatch", "hold", "--out", "run")
+    Path("run/slurm/code").mkdir(parents=True)
+    Path("run/slurm/code/mine.py").write_text("mine")
     subprocess.run([sys.executable, "checkout/jobs/submit.py", *map(str, arguments)], check=True)
     (tmp_path / "checkout/detector/training/trainer.py").write_text("raise SystemExit('edited')")
     assert status("run")["state"] == "pending"
+    with pytest.raises(detector.UserError, match=f"belongs to job {status('run')['job_id']}, which is pending"):
+        detector.train(recipe="run/config.toml", out="run")
     assert len(cli("cache", "prune", "--cache", "store", "--json").json()) == 1
     call("scontrol", "release", status("run")["job_id"])
     assert "Epoch 2/2" in ok("logs", "run", "--follow").out
     assert_identical("earlier", "run")
+    assert [(path.name, path.read_text()) for path in Path("run/slurm/code").iterdir()] == [("mine.py", "mine")]
 
 
 def test_granted_gpus_are_never_passed_over_and_the_cause_outlives_slurms_memory(slurm, shapes, tmp_path, monkeypatch):

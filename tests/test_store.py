@@ -15,6 +15,7 @@ from detector.data.demo import write_shapes
 from detector.features import store as store_module
 from detector.features.cache import label, store_folder
 from detector.features.store import FeatureStore
+from detector.runs.folder import RunFolder
 from detector.training.trainer import Trainer
 
 ABOUT = {"backbone": "resnet18", "frozen_stages": 5, "framing": {"size": 64}}
@@ -152,8 +153,8 @@ def test_a_cache_may_have_a_latin_1_name():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_run_outlives_its_store(first, train, workers, monkeypatch):
-    run = Trainer.run
-    monkeypatch.setattr(Trainer, "run", lambda trainer: shutil.rmtree("cache") or run(trainer))
+    fit = Trainer.fit
+    monkeypatch.setattr(Trainer, "fit", lambda *arguments: shutil.rmtree("cache") or fit(*arguments))
     said = ok(*train, "--workers", workers).err
     assert_identical(first / "run", "run")
     assert workers or said.count("Going on from the images") == 1
@@ -189,3 +190,24 @@ def test_a_short_jpeg_is_noted(first):
     image.write_bytes(image.read_bytes()[:-20])
     said = ok("train", "--data", "data", *TINY, "--epochs", 1, "--out", "run").err
     assert "train0001.jpg: the file lacks its last bytes" in said
+    assert "train0001.jpg: the file lacks its last bytes" in Path("run/log.txt").read_text()
+
+
+def test_a_run_may_have_latin_1_paths(first):
+    data, cache = (os.fsdecode(name) for name in (b"donn\xe9es", b"m\xe9moire"))
+    image = Path(shutil.copytree(first / "data", data), "JPEGImages/train0001.jpg")
+    image.write_bytes(image.read_bytes()[:-20])  # so that a note names the path
+    ok("train", "--data", data, *TINY, "--epochs", 1, "--cache", cache)
+    (run,) = Path("runs").iterdir()
+    settings = RunFolder(run).settings()
+    assert (settings.data, settings.cache) == ((os.path.abspath(data),), os.path.abspath(cache))
+    assert cli("evaluate", run, "--json").json()["images"] == 4
+    assert "Nothing to do" in ok("train", "--recipe", run / "config.toml", "--out", run).out
+    assert "UTF-8" in refused("train", "--data", data, *TINY, "--out", os.fsdecode(b"\xe9t\xe9"))
+
+
+def test_prune_leaves_a_strangers_files_among_the_reservations():
+    files = {"notes.txt": '"mine"', "2024": "a year's notes", "7": "[1]", "12.json": '"mine"', "13/a": '"mine"'}
+    theirs = put(Path("cache/queued"), files)
+    ok("cache", "prune", "--cache", "cache")
+    assert contents("cache") == theirs

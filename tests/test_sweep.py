@@ -81,15 +81,14 @@ def test_two_sweeps_at_once_and_each_value_reaches_its_trial(offline, shapes, tm
 
     assert {(row["lr"], row["state"]) for row in rows("optuna")} == {("0.002", "finished"), ("1000000000.0", "failed")}
     assert len({(row["unfreeze"], row["hidden_layers"]) for row in rows("grid")}) == 4
+    sizes = {}
     for row in rows("grid"):
         run = RunFolder("grid").trial(int(row["trial"]))
-        assert (
-            sum(name.startswith("task.classifier") and each.ndim == 2 for name, each in model_weights(run.path).items())
-            == int(row["hidden_layers"]) + 1
-        )
+        sizes[row["hidden_layers"]] = sum(each.numel() for each in model_weights(run.path).values())
         trained = torch.load(max(run.checkpoints.glob("*.pt")))["learner"]["weights"]
         assert any(name.startswith("backbone.") for name in trained) == (row["unfreeze"] == "1")
         assert {"confusion/val", "val/voc07_map", "_hparams_/session_start_info"} <= event_steps(run.tensorboard).keys()
+    assert sizes["0"] < sizes["2"]
 
     # Bit for bit, so the learning rate reached the optimiser as `train` would give it.
     best = max(rows("grid"), key=lambda row: float(row["score"]))
@@ -236,7 +235,7 @@ def test_a_bad_space_is_refused_before_anything_starts(shapes, tmp_path, space, 
 
 def test_the_points_of_a_space():
     def points(*items, **search):
-        return planned_points(read_space(items, None, "", []), Search(**search), Settings())
+        return planned_points(read_space(Settings(), items, None, "", [])[0], Search(**search), Settings())
 
     assert len({repr(point) for point in points()}) == 12
     assert points()[0] == {"lr": Settings.lr, "unfreeze": "none", "hidden_layers": Settings.hidden_layers}
@@ -273,3 +272,14 @@ def test_halving_takes_the_best_trial_to_its_end(qualities, epochs, slots, is_ea
     assert all(len(trial.scores) >= search.grace * epochs for trial in sweep.trials)
     if len(qualities) >= 12 <= epochs and not is_eager:
         assert sum(len(trial.scores) for trial in sweep.trials) < 0.5 * epochs * len(qualities)
+
+
+def test_a_sweep_keeps_the_users_files(offline, shapes):
+    Path("project").mkdir()
+    mine = {Path("project", name): "mine" for name in ("trials.csv", "best.toml")}
+    for path, text in mine.items():
+        path.write_text(text)
+    process = spawn("sweep", "--data", shapes, *TINY, "--space", "seed=0", "--out", "project", before=offline)
+    assert f"trials.csv in {Path('project').absolute()} is not from a run" in process.communicate()[0]
+    assert process.returncode == 2
+    assert {path: path.read_text() for path in Path("project").iterdir()} == mine

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 from formats import read
-from helpers import TINY, assert_same_up_to_rounding, cli, metrics, model_weights, ok, plain_iou, refused
+from helpers import TINY, assert_same_up_to_rounding, cli, metrics, ok, plain_iou, refused
 
 from detector.data.images import read_image
 from detector.data.proposals import selective_search
+from detector.tasks.model import Model
 
 TASKS = {
     "grid": (("--task", "grid"), "voc07_map", 0.7),
@@ -95,9 +96,9 @@ def test_classic_rcnn(course, more):
 
 def test_a_box_weight_of_zero_trains_the_classifier_alone(course):
     ok("train", "--recipe", "classic-rcnn", "--data", course, *TINY, "--box-weight", 0, "--out", "run")
-    weights = model_weights("run")
-    assert not weights["task.refiner.0.bias"].any()
-    assert weights["task.classifier.0.bias"].any()
+    task = Model.load("run").task
+    assert not any(each.any() for name, each in task.refiner.named_parameters() if name.endswith("bias"))
+    assert all(each.any() for each in task.classifier.parameters())
 
 
 def test_selective_search_is_stored_and_a_file_can_stand_in(shapes, tmp_path):

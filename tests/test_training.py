@@ -222,6 +222,15 @@ def test_absent_weights_fail_at_once_offline(shapes, tmp_path, monkeypatch):
     assert process.returncode == 2
 
 
+@pytest.mark.parametrize(
+    "arguments", [("--data", "nowhere"), ("--data", "SHAPES", "--lr", 1e9)], ids=["refused", "cut"]
+)
+def test_a_failure_behind_a_closed_pipe_is_no_success(shapes, arguments):
+    process = spawn("train", *TINY, *(shapes if each == "SHAPES" else each for each in arguments))
+    process.stdout.close()  # as `head` does
+    assert process.wait() != 0
+
+
 def test_loading_weights_runs_no_code(shapes, tmp_path):
     class Payload:
         def __reduce__(self):

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import importlib.util
+import io
 import os
 import site
 import sys
@@ -10,12 +11,13 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from detector.config.code import Code
 from detector.config.importer import INSTALLED, PICKLE
 from detector.utils.errors import UserError
-from detector.utils.files import MAX_SMALL_FILE_BYTES, describe, read_limited
+from detector.utils.files import MAX_SMALL_FILE_BYTES, as_text, describe, read_limited
 
 _NEVER_COPIED = {"detector", "__main__", *sys.stdlib_module_names}
 
@@ -49,6 +51,8 @@ def _own(spec: str, module: str, files: dict[str, bytes], origins: dict[str, str
             f"{spec} and what it imports or holds come to more than the limit of {MAX_SMALL_FILE_BYTES >> 20} MiB. "
             "Install large libraries, and read large values from files."
         )
+    if odd := [as_text(path) for path in (spec, *origins.values()) if as_text(path) != path]:
+        raise UserError(f"{odd[0]}: the path of your own code must be UTF-8. Rename or move it.")
     code = Code(spec, module, files, origins, is_trusted=True)
     code.remember_as_own()
     return code
@@ -122,6 +126,14 @@ def _imported(tree: ast.AST, package: str) -> Iterator[str]:
 def _pickled(value: Any) -> bytes:
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            # cloudpickle takes torch.classes along with any function that says `torch` and `classes`, and knows
+            # only plain modules. The same goes for torch.ops.
+            if isinstance(value, ModuleType) and type(value) is not ModuleType:
+                return importlib.import_module, (value.__name__,)
+            return super().reducer_override(value)
+
     script = getattr(sys.modules["__main__"], "__file__", None)
     folders = [Path.cwd(), *([Path(script).resolve().parent] if script else [])]
     local = [
@@ -137,7 +149,8 @@ def _pickled(value: Any) -> bytes:
     try:
         for module in local:
             cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps(value)
+        Pickler(content := io.BytesIO()).dump(value)
+        return content.getvalue()
     except Exception as error:  # pickling runs the object's own code
         raise UserError(f"{value!r} cannot be copied into the run ({error}). Put it in a file of its own.") from None
     finally:

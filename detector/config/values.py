@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import typing
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -36,7 +37,22 @@ def all_values(settings: Any) -> dict[str, Any]:
 def stored_values(settings: Any) -> dict[str, Any]:
     """For a run's files. This runs none of the task's code."""
     values = {name: getattr(settings, name) for name, field in fields_of(settings).items() if traits(field).stored}
-    return values | getattr(settings, "task_values", {})
+    return {name: _escaped(value) for name, value in (values | getattr(settings, "task_values", {})).items()}
+
+
+def _escaped(value: Any) -> Any:
+    """TOML and JSON hold only Unicode. A path's other bytes become a NUL, which no path has, and two hex digits."""
+    return _replaced(value, "[\udc80-\udcff]", lambda byte: f"\0{ord(byte[0]) & 0xFF:X}")
+
+
+def _unescaped(value: Any) -> Any:
+    return _replaced(value, "\0([89A-F][0-9A-F])", lambda byte: chr(0xDC00 + int(byte[1], 16)))
+
+
+def _replaced(value: Any, pattern: str, replacement: Callable[[re.Match[str]], str]) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_replaced(each, pattern, replacement) for each in value)
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
 
 
 def with_values(settings: T, values: Mapping[str, Any]) -> T:
@@ -101,13 +117,13 @@ def _with_code(name: str, value: Any, stored: Mapping[str, Code] | None) -> tupl
 
 
 def _checked(field: dataclasses.Field, kind: Any, value: Any) -> Any:
-    plain = os.fspath(value) if isinstance(value, Path) else value
+    plain = _escaped(os.fspath(value) if isinstance(value, Path) else value)
     try:
         converted = (plain,) if kind == tuple[str, ...] and isinstance(plain, str) else msgspec.convert(plain, kind)
     except msgspec.ValidationError as error:
         raise UserError(f"{field.name} = {value!r} is not valid: {error}.") from None
     check_limits(field, converted)
-    return converted
+    return _unescaped(converted)
 
 
 def restored(kind: type[T], values: Mapping[str, Any], code: dict[str, Code], origin: str | Path) -> T:
@@ -118,7 +134,7 @@ def restored(kind: type[T], values: Mapping[str, Any], code: dict[str, Code], or
         own = {name: _checked(fields[name], _types(kind)[name], value) for name, value in own.items()}
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
-    others = {name: value for name, value in values.items() if name not in fields}
+    others = {name: _unescaped(value) for name, value in values.items() if name not in fields}
     return kind(**own, task_values=others, code=code)  # type: ignore[call-arg]
 
 

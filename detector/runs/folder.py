@@ -20,7 +20,7 @@ from detector.config.values import restored, stored_values
 from detector.runs.code_copies import read_copy, write_copy
 from detector.runs.formats import FORMAT_VERSION, check_format, migrated
 from detector.utils.errors import UserError
-from detector.utils.files import LEASE_FOLDER, MAX_LARGE_FILE_BYTES, OUTPUT_MARKER, parse_file, write_file
+from detector.utils.files import LEASE_FOLDER, MAX_LARGE_FILE_BYTES, OUTPUT_MARKER, as_text, parse_file, write_file
 from detector.utils.outputs import OutputFolder
 
 MODEL = "model.safetensors"
@@ -56,8 +56,11 @@ def settings_toml(values: dict[str, Any]) -> str:
 def with_out(settings: Settings) -> Settings:
     """With an absolute run folder: the given one, or a new one under runs/."""
     data = Path(settings.data[0]).name.rpartition(":")[2] if settings.data else "run"
-    out = settings.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{data}-{secrets.token_hex(2)}"
-    return dataclasses.replace(settings, out=str(Path(out).expanduser().absolute()))
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{data.encode(errors='ignore').decode()}-{secrets.token_hex(2)}"
+    out = str(Path(settings.out or f"runs/{name}").expanduser().absolute())
+    if as_text(out) != out:
+        raise UserError(f"--out: {as_text(out)} is not UTF-8, which TensorBoard and safetensors need. Choose another.")
+    return dataclasses.replace(settings, out=out)
 
 
 class RunFolder:
