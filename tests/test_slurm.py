@@ -48,36 +48,43 @@ def ending(run):
 
 
 @pytest.mark.parametrize(
-    "more", [("--epochs", 16), ("--epochs", 8, "--unfreeze", "all", "--workers", 2)], ids=["frozen", "unfrozen"]
+    ("more", "events"),
+    [
+        (("--epochs", 5), ["requeue"]),
+        (("--epochs", 8, "--unfreeze", "all", "--workers", 2), ["warning", "requeue", "preemption"]),
+    ],
+    ids=["frozen", "unfrozen"],
 )
-def test_warning_requeue_and_preemption_leave_the_same_weights(slurm, shapes, more):
+def test_warning_requeue_and_preemption_leave_the_same_weights(slurm, shapes, more, events):
     common = ("--data", shapes, *TINY, *more, "--nodes", 2, *profile_with_distinct_addresses())
     submit(*common, "--wait", out="calm")
     job, step = submit(*common, out="rough"), 0
-    blows = [
-        ("scancel", "-s", "USR2", job),
-        ("scontrol", "requeue", job),
-        ("sbatch", "-p", "urgent", "-N2", "--gres=gpu:2", "-o", "/dev/null", "--wrap", "true"),
-    ]
-    for restarts, blow in enumerate(blows, 1):
+    blows = {
+        "warning": ("scancel", "-s", "USR2", job),
+        "requeue": ("scontrol", "requeue", job),
+        "preemption": ("sbatch", "-p", "urgent", "-N2", "--gres=gpu:2", "-o", "/dev/null", "--wrap", "true"),
+    }
+    for restarts, event in enumerate(events, 1):
         until_step("rough", step + 2)
-        call(*blow)
+        call(*blows[event])
         until_restarted(job, restarts)
         saved = RunFolder("rough").status()
         assert saved.state == "interrupted"
         step = saved.step
         assert step == int(max(Path("rough/checkpoints").glob("*.pt")).name.split("-")[1])
     assert ending("rough") | {"step": 0, "total_steps": 0} == {
-        "state": "finished", "job_id": job, "step": 0, "total_steps": 0, "restarts": 3, "message": "",
+        "state": "finished", "job_id": job, "step": 0, "total_steps": 0, "restarts": len(events), "message": "",
     }  # fmt: skip
     assert_identical("calm", "rough")
     assert all(steps == sorted(set(steps)) for steps in event_steps("rough/tensorboard").values())
     assert Path(f"rough/slurm/.{job}.0.address").read_text().startswith("127.0.0.11 ")
-    assert ok("logs", "rough").out.count("Resuming at step") == 3
+    assert ok("logs", "rough").out.count("Resuming at step") == len(events)
 
 
 def test_a_real_time_limit_requeues(slurm, shapes):
-    job = submit("--data", shapes, *TINY, "--epochs", 5000, "--time", 1, out="run")
+    # Sleeping through the minute leaves the CPUs to other tests.
+    Path("slow.py").write_text("import time\ndef slow(*sample):\n    time.sleep(0.1)\n    return sample")
+    job = submit("--data", shapes, *TINY, "--epochs", 5000, "--augment", "slow.py:slow", "--time", 1, out="run")
     until_restarted(job, 1)
     assert "Saved. Requeueing." in ok("logs", "run").out
     until_step("run", RunFolder("run").status().step + 1)

@@ -103,10 +103,7 @@ def test_torchrun_with_an_unfrozen_transformer_block(shapes):
 
 def test_metrics_are_identical_on_one_two_and_three_ranks(trained):
     # The 20 test images make two batches, so the third rank has nothing to do.
-    results = [
-        json.loads(spawn("evaluate", trained, "--json", "--procs", procs).communicate()[0].splitlines()[-1])
-        for procs in (1, 2, 3)
-    ]
+    results = [cli("evaluate", trained, "--json", "--procs", procs).json() for procs in (1, 2, 3)]
     assert results[0]["images"] == 20
     assert results[0] == results[1] == results[2]
 
@@ -222,11 +219,9 @@ def test_absent_weights_fail_at_once_offline(shapes, tmp_path, monkeypatch):
     assert process.returncode == 2
 
 
-@pytest.mark.parametrize(
-    "arguments", [("--data", "nowhere"), ("--data", "SHAPES", "--lr", 1e9)], ids=["refused", "cut"]
-)
-def test_a_failure_behind_a_closed_pipe_is_no_success(shapes, arguments):
-    process = spawn("train", *TINY, *(shapes if each == "SHAPES" else each for each in arguments))
+@pytest.mark.parametrize("flags", [("--classes", "absent"), ("--lr", 1e9)], ids=["refused", "diverging"])
+def test_a_failure_behind_a_closed_pipe_is_no_success(shapes, flags):
+    process = spawn("train", "--data", shapes, *TINY, *flags)
     process.stdout.close()  # as `head` does
     assert process.wait() != 0
 

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import io
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -132,7 +133,13 @@ def _pickled(value: Any) -> bytes:
             # only plain modules. The same goes for torch.ops.
             if isinstance(value, ModuleType) and type(value) is not ModuleType:
                 return importlib.import_module, (value.__name__,)
-            return super().reducer_override(value)
+            reduced = super().reducer_override(value)
+            if not isinstance(value, type) or reduced is NotImplemented:
+                return reduced
+            # Without its tracking id a class loads as a copy. With it, loading here would rewrite the user's own.
+            make, arguments, *rest = reduced
+            is_id = re.compile("[0-9a-f]{32}").fullmatch
+            return make, tuple(None if isinstance(each, str) and is_id(each) else each for each in arguments), *rest
 
     script = getattr(sys.modules["__main__"], "__file__", None)
     folders = [Path.cwd(), *([Path(script).resolve().parent] if script else [])]

@@ -40,7 +40,7 @@ class Code:
     @cached_property
     def digest(self) -> str:
         """Changes with any of the files, but not with where they lie."""
-        # cloudpickle gives each class a random name, which means nothing.
+        # cloudpickle gives each TypeVar a random name, which means nothing.
         files = {
             name: re.sub(rb"\x8c [0-9a-f]{32}", b"", content) if name.endswith(".pickle") else content
             for name, content in sorted(self.files.items())
