@@ -164,6 +164,13 @@ def test_a_table_with_unknown_headings_is_not_taken_for_corners():
     assert "its headings do not say" in errors(read("."))
 
 
+def test_roboflows_empty_lines_are_its_images_with_no_object():
+    pictures("train/a.png", "train/b.png", "valid/c.png", "valid/d.png")
+    write({"train/_annotations.csv": "\na.png,10,20,50,60,cat", "valid/_annotations.csv": "\n"})
+    assert boxes(read(".")) == {"train/a.png": [BOX], "train/b.png": []}
+    assert boxes(read("."), "val") == {"valid/c.png": [], "valid/d.png": []}
+
+
 def test_a_broken_row_is_named_by_its_line():
     pictures("a.png")
     write({"boxes.csv": "image;class;x1;y1;x2;y2\na.png;cat;10,5;20;50;60"})

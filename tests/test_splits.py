@@ -209,6 +209,13 @@ def test_val_split_chooses_the_validation_images():
     assert training_splits(dataset, "train", "night").val.ids.tolist() == ["2"]
 
 
+def test_validation_images_with_no_object_choose_no_model():
+    labelled("train", "train")
+    labelled("val", text=voc_xml())
+    splits = training_splits(read("."), "train")
+    assert (len(splits.train), len(splits.val.objects)) == (1, 1)
+
+
 def test_one_folder_of_labels_for_images_in_split_folders():
     pictures("images/train/0.png", "images/train/1.png", "images/test/2.png")
     write({"labels/0.txt": ROW, "labels/2.txt": ROW})

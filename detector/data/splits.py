@@ -68,6 +68,8 @@ def training_splits(dataset: Dataset, train_split: str, val_split: str = "val") 
     val = dataset.splits.get("val") if split_name(val_split) == "val" else dataset.split(val_split, "--val-split")
     if val is None or not len(val):
         reason = "The data has no validation split"
+    elif len(train.objects) and not (len(val.objects) or len(val.regions)):
+        reason = "The validation images have no object"
     else:
         ids = picture_ids([*train.paths.tolist(), *val.paths.tolist()])
         trained = {ids[path] for path in train.paths.tolist()}

@@ -2,13 +2,14 @@
 
 import csv
 import io
+import os
 import re
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from detector.config.source import Source
 from detector.data.formats.annotations import Annotation, Object, Problem, Reading
-from detector.data.formats.layout import Layout, image_stem, stem
+from detector.data.formats.layout import Layout, folder_of, image_stem, stem
 from detector.data.formats.lookup import find_images
 from detector.data.formats.shapes import around, finite
 from detector.data.images import is_image
@@ -49,7 +50,6 @@ def _shape(path: str) -> _Shape | None:
     """None for a table of something else, such as metrics or scored detections."""
     text = beginning(path).decode("utf-8-sig", "replace")
     for delimiter in ",;\t":
-        # Roboflow writes an empty line for each image with no object.
         for number, row in islice((each for each in enumerate(_rows(text, delimiter)) if each[1]), 200):
             headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
             if {"x0", "y0"} <= {*headings}:
@@ -103,7 +103,21 @@ def read(layout: Layout, source: Source) -> Reading:
                     each.fractions = True
             reading.annotations += annotations
     find_images(layout, reading.annotations)
+    for path in layout.ending("_annotations.csv"):
+        reading.annotations += _empty_images(path, layout, reading)
     return reading
+
+
+def _empty_images(path: str, layout: Layout, reading: Reading) -> list[Annotation]:
+    """Roboflow writes an empty line, with no name, for each image that has no object."""
+    used = {each.image for each in reading.annotations}
+    others = [image for image in layout.images if folder_of(image) == folder_of(path) and image not in used]
+    if not others or any(each.fault or not each.image for each in reading.annotations if each.source == path):
+        return []
+    empty_lines = read_text(path, MAX_LARGE_FILE_BYTES).splitlines().count("")
+    if not empty_lines or len(others) - empty_lines not in (0, 1):  # the last line has no end
+        return []
+    return [Annotation(path, stem(image), os.path.basename(image), table=stem(path), image=image) for image in others]
 
 
 def _annotations(path: str, shape: _Shape) -> list[Annotation]:
