@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from detector.data.loading.batch import collate
 from detector.data.loading.sampler import epoch_batches, rank_microbatches
+from detector.data.transforms.augmentation import zoomed
 from detector.data.transforms.pixels import cut_views
-from detector.data.transforms.views import ResizePolicy, View, zoomed
+from detector.data.transforms.views import ResizePolicy, View
 from detector.inference.postprocess import nms
 from detector.model import boxes as ops
 from detector.model.layers import roi_align
@@ -34,8 +35,8 @@ def batch_of(rows, shape=(100, 100)):
 def test_boxes_follow_the_image_through_resize_crop_and_flip(box, fit, width, height, mirrored, zoom_seed):
     pixels = np.zeros((height, width, 3), np.uint8)
     pixels[box[1] : box[3], box[0] : box[2]] = 255
-    view = dataclasses.replace(ResizePolicy(fit, 224, 32, 0.875).view(width, height), mirrored=mirrored)
-    view = view if zoom_seed is None else zoomed(view, np.random.default_rng(zoom_seed))
+    view = dataclasses.replace(ResizePolicy(fit, 224, 32, 0.875).view(width, height), orientation=int(mirrored))
+    view = view if zoom_seed is None else zoomed(view, 0.35, np.random.default_rng(zoom_seed))
     moved = view.from_image(np.array([box], float))
     assert view.to_image(moved)[0] == pytest.approx(box)
     x0, y0, x1, y1 = view.clip(moved)[0]

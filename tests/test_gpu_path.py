@@ -45,7 +45,7 @@ def test_a_pass_never_reads_a_value_back_from_its_device(shapes, changes):
     model, meta = first_model(plan).to("meta"), torch.device("meta")
     records = plan.train[model.task.chosen(plan.train)]
     samples = DetectionDataset(records, model.resize_policy, [""] * len(records))
-    batch = samples.batch(np.arange(4), Augmentation(0, 0, model.task.noise, pixels=True)).to(meta)
+    batch = samples.batch(np.arange(4), Augmentation(0, 0, model.task.noise, model.pixel_augmentation)).to(meta)
     losses, counts = model.task.losses(model.train()(batch), batch, LossNormalizers(4, 4, 4))
     sum(losses.values()).backward()
     assert all(each.is_meta for each in (*losses.values(), *counts.values()))

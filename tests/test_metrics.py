@@ -78,7 +78,7 @@ def test_ap_at_10_agrees_with_a_plain_loop(truth, found):
                 right += 1
                 total += right / place
         aps.append(total / min(count, 10))
-    result = detection_metrics(detections_of(found), records_of(truth, 3), with_coco=False)
+    result = detection_metrics(detections_of(found), records_of(truth, 3))
     assert result["image_map_at_10"] == (pytest.approx(sum(aps) / len(aps)) if aps else None)
 
 

@@ -40,7 +40,7 @@ class Contest:
             )
             for index, (boxes, scores, labels) in enumerate(found)
         ]
-        return detection_metrics(Detections.joined(parts), self.test, with_coco=False)["voc07_map"]
+        return detection_metrics(Detections.joined(parts), self.test)["voc07_map"]
 
 
 def resnet18(weights: Path) -> torchvision.models.ResNet:

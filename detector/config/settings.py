@@ -29,18 +29,26 @@ class TrainConfig(WithCode):
     """A file of backbone weights, instead of the published ones."""
     init: str | None = setting(None, path_unless=())
     """Start from this run's model, on the same or new classes."""
-    unfreeze: int | Literal["none", "all"] = setting("none", limits=(0, 1000))
-    """How many of the backbone's last stages (blocks in a transformer) train."""
+    unfreeze: int | Literal["auto", "none", "all"] = setting("auto", limits=(0, 1000))
+    """How many of the backbone's last stages (blocks in a transformer) train. `auto` is all on GPUs, none on CPUs."""
     hidden_layers: int = setting(1, limits=(0, 32), architecture=True, head_only=True)
     """Hidden layers in each branch of the head."""
     lr: float = setting(2e-3, limits=(1e-12, 1e12), head_only=True)
     """The head's peak learning rate."""
     backbone_lr_scale: float = setting(0.05, limits=(0, 1e3), head_only=True)
-    """The unfrozen stages' learning rate, as a share of the head's."""
+    """The last unfrozen stage's learning rate, as a share of the head's."""
+    layer_decay: float | Auto = setting("auto", limits=(0, 1), head_only=True)
+    """Each earlier stage's learning rate, as a share of the next one's. `auto` is 0.8."""
+    ema_decay: float | Auto = setting("auto", limits=(0, 0.999999), head_only=True)
+    """Decay of the weights' moving average, which is what is scored and saved; 0 is off. `auto` is on to fine-tune."""
     weight_decay: float = setting(0.05, limits=(0, 1e3), head_only=True)
     """AdamW's weight decay."""
     epochs: int | Auto = setting("auto", limits=(1, 1_000_000), head_only=True)
-    """`auto` gives small data sets more epochs."""
+    """`auto` gives small data sets more epochs, and fine-tuning three times as many."""
+    select_by: str = setting("auto", sweepable=False)
+    """The validation metric that chooses the epoch and ranks a sweep's trials. `auto` is coco_ap for a detector."""
+    select_margin: float | Auto = setting("auto", limits=(0, 1), sweepable=False)
+    """The last epoch within this of the best score is chosen. `auto` is wider the fewer validation images there are."""
     batch_size: int | Auto = setting("auto", limits=(1, 1_000_000), head_only=True)
     """Images a step, over all ranks together."""
     seed: int = setting(0, limits=(0, 2**63 - 1), head_only=True)
@@ -49,10 +57,20 @@ class TrainConfig(WithCode):
     """Images are resized to about N x N pixels of area. `auto` chooses from the box sizes."""
     center_crop: bool = setting(False, architecture=True)
     """Resize and crop to a square as the backbone's classifier does, instead of keeping the whole image."""
-    pixel_range: Literal["measured", "each"] = "measured"
-    """Images of more than 8 bits share one range measured on the training images, or each is stretched by itself."""
+    pixel_range: Literal["auto", "each"] = setting("auto", sweepable=False)
+    """Images of more than 8 bits share a range measured on the training images, or `each` is stretched by itself."""
     flip: bool = True
     """Mirror half the training images. Turn it off where left and right tell classes apart."""
+    vertical_flip: bool = False
+    """Also turn training images upside down, as suits aerial and microscope images. Doubles the store."""
+    quarter_turns: bool = False
+    """Also rotate training images by multiples of 90 degrees. Up to four times the store."""
+    scale_jitter: float | Auto = setting("auto", limits=(0, 2))
+    """Random zoom, up to a factor of e to this power, and shift. `auto` is 0.35 where nothing is frozen, else 0."""
+    color_jitter: float | Auto = setting("auto", limits=(0, 1))
+    """Random brightness and contrast, as a share. `auto` is 0.25 where nothing is frozen, else 0."""
+    mosaic: float = setting(0.0, limits=(0, 1))
+    """The share of samples that are stitched from four images, until the last fifth of the epochs."""
     augment: str | None = setting(None, code=True)
     """Your own augmentation, as FILE.py:function. The backbone then runs in every epoch."""
     # Trials that differed in these three would be scored on different images.

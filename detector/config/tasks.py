@@ -19,6 +19,8 @@ class PoolingSettings(TrainConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class BoxSettings(TrainConfig):
+    head: Literal["auto", "refined", "classic"] = setting("auto", architecture=True)
+    """`refined` gives tighter boxes; `classic` is the textbook head. `auto` is refined unless regions are given."""
     box_weight: float = setting(1.0, limits=(0, 1e6), head_only=True)
     """Weight of the box loss; 0 trains the classifier alone."""
     grid_stride: int | Auto = setting("auto", limits=(4, 320), architecture=True, head_only=True)
@@ -27,8 +29,10 @@ class BoxSettings(TrainConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class GridSettings(BoxSettings):
-    cells: Literal["nearby", "center"] = setting("nearby", head_only=True)
-    """grid and region: which cells hold an object."""
+    cells: Literal["auto", "aligned", "nearby", "center"] = setting("auto", head_only=True)
+    """grid and region: which cells hold an object. `auto` is aligned for the refined head, else nearby."""
+    pretrained_head: Literal["auto", "voc2007", "none"] = setting("auto", head_only=True)
+    """grid and region: start from boxes learned on VOC 2007. `auto` does where that head fits and leaks nothing."""
     conflict: Literal["smallest", "largest", "nearest"] = setting("smallest", head_only=True)
     """grid and region: which object gets a cell that several share."""
     grid_box_loss: Literal["giou", "fractions", "pixels"] = setting("giou", head_only=True)
@@ -81,7 +85,10 @@ class BuiltInSettings(RegionSettings, LocalizeSettings, MultilabelSettings):
 
 def task_class(config: TrainConfig) -> Any:
     """Importing it brings in torch."""
-    return config.own_code(config.task).load() if is_code(config.task) else pkgutil.resolve_name(_built_in(config)[0])
+    if is_code(config.task):
+        return config.own_code(config.task).load()
+    is_cascade = config.task == "region" and task_settings(config).head == "refined"
+    return pkgutil.resolve_name("detector.tasks.cascade:CascadeTask" if is_cascade else _built_in(config)[0])
 
 
 def _built_in(config: TrainConfig) -> tuple[str, type[TrainConfig]]:

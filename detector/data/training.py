@@ -19,6 +19,7 @@ class TrainingData:
     val: Records
     class_ids: dict[str, int]
     notes: list[str]
+    scored_paths: list[str]  # of the images in any split that are not learned from
 
 
 def training_data(
@@ -29,7 +30,9 @@ def training_data(
     splits, classes = training_splits(dataset, train_split, val_split), chosen_classes(dataset, classes)
     notes = [splits.note] if splits.note else []
     notes += [f"{problem.file}: {problem.message}" for problem in dataset.problems]
-    return TrainingData(splits.train.with_classes(classes), splits.val.with_classes(classes), dataset.class_ids, notes)
+    paths = {path for records in dataset.splits.values() for path in records.paths.tolist()}
+    train, val = (each.with_classes(classes) for each in (splits.train, splits.val))
+    return TrainingData(train, val, dataset.class_ids, notes, sorted(paths - set(train.paths.tolist())))
 
 
 def chosen_classes(dataset: Dataset, wanted: tuple[str, ...]) -> tuple[str, ...]:

@@ -68,9 +68,7 @@ def image_aps(correct: np.ndarray, objects: np.ndarray) -> np.ndarray:
     return np.where(objects > 0, gains / objects.clip(1, TOP), np.nan)
 
 
-def detection_metrics(
-    detections: Detections, records: Records, with_coco: bool = True, min_score: float | None = None
-) -> dict[str, Any]:
+def detection_metrics(detections: Detections, records: Records, min_score: float | None = None) -> dict[str, Any]:
     """Precision and recall count the detections from `min_score` up; by default the threshold that is best here."""
     truth = records.objects
     matches = match_voc(detections, truth)
@@ -99,7 +97,7 @@ def detection_metrics(
     return {
         "voc07_map": mean(each["voc07_ap"] for each in per_class.values()),
         "voc_map": mean(each["voc_ap"] for each in per_class.values()),
-        **(coco_metrics(detections, records) if with_coco else {}),
+        **coco_metrics(detections, records),
         "image_map_at_10": mean(aps[~np.isnan(aps)]),
         "min_score": min_score,
         "per_class": per_class,

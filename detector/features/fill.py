@@ -16,6 +16,7 @@ from detector.data.formats.annotations import Problem, refuse
 from detector.data.loading.dataset import DetectionDataset
 from detector.data.loading.sampler import microbatches
 from detector.data.records import Records
+from detector.data.transforms.views import orientations
 from detector.features.cache import claim, label, store_folder
 from detector.features.frozen import FrozenBackbone
 from detector.features.store import FeatureStore, ResidentStore, StoredDataset
@@ -40,7 +41,7 @@ def make_datasets(
 ) -> list[DetectionDataset]:
     """The splits as the model's task takes them, with their features stored unless the run streams.
 
-    With `training`, the first split is learned from: it may get mirror images, and is not stored under --augment.
+    With `training`, the first split is learned from: it gets flips and turns, and is not stored if its pixels vary.
     """
     model, settings = frozen.model, frozen.model.config.settings
     splits = [_chosen(records, model, runtime) for records in splits]
@@ -51,9 +52,11 @@ def make_datasets(
         prepared = model.task.prepared(
             records, PrepareContext(runtime.cache, mine, model.config.pixel_range, runtime.share)
         )
-        datasets.append(StoredDataset(prepared, model.resize_policy, mine, training and settings.flip and not datasets))
+        moves = (settings.flip, settings.vertical_flip, settings.quarter_turns)
+        views = orientations(*moves) if training and not datasets else [0]
+        datasets.append(StoredDataset(prepared, model.resize_policy, mine, views))
     if model.cut and not runtime.streaming:
-        stored = datasets[1:] if training and settings.augment else datasets
+        stored = datasets[1:] if training and model.pixel_augmentation else datasets
         store = _filled_store(stored, frozen, runtime)
         warning_is_due = torch.tensor(runtime.comm.is_main and not runtime.context.quiet).share_memory_()
         for each in stored:
@@ -131,7 +134,7 @@ def _missing_shards(splits: Sequence[DetectionDataset], store: FeatureStore, bat
     shards = []
     for number, dataset in enumerate(splits):
         missing = np.flatnonzero(~store.holds(dataset.keys))
-        missing = missing[np.argsort(dataset.rows.image[missing], kind="stable")]  # each image beside its mirror image
+        missing = missing[np.argsort(dataset.rows.image[missing], kind="stable")]  # each image beside its other views
         size = 1 if dataset.resize_policy.fit == "regions" else _BATCHES_PER_SHARD * batch_size
         shards += [(number, rows) for rows in microbatches(missing, dataset.shapes, size)]
     # Jobs that fill one store at once go through it in different orders, and so share the work.

@@ -126,10 +126,13 @@ class _Block(nn.Module):
         return maps if self.last else [*maps, tokens[:, : -height * width].mT[..., None], patches.permute(0, 3, 1, 2)]
 
 
-def build_backbone(name: str, maps: int | None, weights: Path | None, size: int = 224) -> Backbone:
-    """The backbone that gives its last `maps` feature maps, or its usual number. Without `weights` it is untrained."""
+def build_backbone(name: str, maps: int | None, weights: Path | None, size: int = 224, blocks: int = 2) -> Backbone:
+    """The backbone that gives its last `maps` feature maps, by default 3 or a transformer's `blocks`.
+
+    Without `weights` it is untrained.
+    """
     try:
-        backbone = _ssdlite(maps, weights) if name == SSDLITE else _from_timm(name, maps or 0, weights, size)
+        backbone = _ssdlite(maps, weights) if name == SSDLITE else _from_timm(name, maps or 0, weights, size, blocks)
     except UserError:
         raise
     except Exception as error:  # an unpickler fed a wrong file can raise anything
@@ -152,7 +155,7 @@ def _subsample_first_if_narrow(layer: nn.Conv2d) -> None:
         layer.register_forward_pre_hook(lambda _, inputs: inputs[0][..., ::down, ::across])
 
 
-def _from_timm(name: str, maps: int, weights: Path | None, size: int) -> Backbone:
+def _from_timm(name: str, maps: int, weights: Path | None, size: int, blocks: int) -> Backbone:
     def create(file: Path | None, **options: Any) -> Any:
         overlay = {"file": str(file), "custom_load": False} if file else None
         return timm.create_model(timm_name(name), pretrained=bool(file), pretrained_cfg_overlay=overlay, **options)
@@ -161,7 +164,7 @@ def _from_timm(name: str, maps: int, weights: Path | None, size: int) -> Backbon
     backbone = Backbone(config.mean, config.std, config.crop_pct)
     if timm.models.is_model_in_modules(timm_name(name), ("vision_transformer", "deit")):
         # Drawing first weights takes half a second, and they never train: pretrained ones replace them.
-        _add_blocks(backbone, create(weights, num_classes=0, dynamic_img_size=True, weight_init="skip"), maps or 2)
+        _add_blocks(backbone, create(weights, num_classes=0, dynamic_img_size=True, weight_init="skip"), maps or blocks)
         return backbone
     options: dict[str, Any] = {"features_only": True}
     backbone.is_fixed = config.fixed_input_size

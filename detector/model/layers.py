@@ -97,8 +97,12 @@ class OutputLayer(Dense):
     """The last layer of a branch, with near-zero initialisation. --init on other classes does not take it over."""
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=1e-3)
-        nn.init.zeros_(self.bias)
+        near_zero(self)
+
+
+def near_zero(layer: nn.Linear) -> None:
+    nn.init.normal_(layer.weight, std=1e-3)
+    nn.init.zeros_(layer.bias)
 
 
 def mlp(inputs: int, outputs: int, hidden_layers: int, bias: Tensor | float = 0.0) -> nn.Sequential:

@@ -19,6 +19,7 @@ METRICS = {
         "COCO AP",
         "The mean of the mAP over IoU thresholds from 0.5 to 0.95. It rewards tight boxes, so it is always lower.",
     ),
+    "coco_ap50": ("mAP50", "COCO's mAP at an IoU of 0.5, where a roughly placed box is enough."),
     "image_map_at_10": (
         "Per-image AP@10",
         "How well each image's ten best detections rank, averaged over images. This is not VOC mAP.",

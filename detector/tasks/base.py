@@ -18,8 +18,10 @@ from detector.evaluation.detections import Detections
 from detector.evaluation.matching import Matches
 from detector.evaluation.metrics import detection_metrics
 from detector.model.layers import Maps
+from detector.utils.errors import UserError
 
 Output = dict[str, Tensor]
+DETECTION_METRICS = ("coco_ap", "coco_ap50", "coco_ap75", "voc07_map", "voc_map", "image_map_at_10", "mean_iou")
 MetricSums = dict[str, Tensor]  # losses or counts by name, which add up over batches and ranks
 Matcher = Callable[[Detections, Boxes], Matches]
 
@@ -31,6 +33,7 @@ class InputSpec:
     fit: Literal["whole", "square", "center", "regions"]  # see ResizePolicy
     maps: int | None = None  # None is the backbone's usual number
     pooled: bool = False  # each map is averaged to 1 x 1
+    blocks: int = 2  # a transformer's usual number of maps, from every third block
 
 
 class LossNormalizers(NamedTuple):
@@ -75,7 +78,8 @@ class Task(nn.Module, ABC):
     """
 
     Settings: ClassVar[type[TrainConfig]] = TrainConfig  # its fields become flags, recipe keys and sweep axes
-    primary_metric: ClassVar[str] = "voc07_map"  # the key of `metrics` that chooses the best epoch; higher is better
+    primary_metric = "coco_ap"  # the key of `metrics` that chooses the epoch, unless --select-by; higher is better
+    metric_names: ClassVar[tuple[str, ...]] = ()  # if given, any other --select-by is refused before training
     has_boxes: ClassVar[bool] = True
     skips_nms: ClassVar[bool] = False  # every candidate is an answer
     confusion_unit: ClassVar[str] = "images"  # what its confusion matrix counts
@@ -87,6 +91,10 @@ class Task(nn.Module, ABC):
         """`settings` is an instance of `Settings`, and `classes` their number."""
         super().__init__()
         self.settings, self.classes = settings, classes
+        if (metric := settings.select_by) != "auto":
+            if self.metric_names and metric not in self.metric_names:
+                raise UserError(f"--select-by is {metric!r}; choose one of {', '.join(self.metric_names)}.")
+            self.primary_metric = metric
 
     @classmethod
     def input_spec(cls, settings: Any) -> InputSpec:
@@ -130,7 +138,7 @@ class Task(nn.Module, ABC):
 
         Without `min_score`, as during training, choose the best threshold here.
         """
-        return detection_metrics(detections, records, with_coco=min_score is not None, min_score=min_score)
+        return detection_metrics(detections, records, min_score=min_score)
 
     def targets(self, batch: Batch) -> dict[str, Tensor]:
         """What the head should say, for use outside the toolkit. By default padded rows of objects, in view pixels."""

@@ -8,16 +8,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.config.settings import number
-from detector.config.tasks import GridSettings
+from detector.config.tasks import BoxSettings, GridSettings
 from detector.data.loading.batch import Batch
 from detector.data.records import NOTHING
-from detector.model.boxes import area, centres, clipped, giou_loss, image_fractions, iou, sides, take
+from detector.model.boxes import area, centres, clipped, giou_loss, image_fractions, iou, pairwise_iou, sides, take
 from detector.model.layers import WIDTH, Maps, Neck, OutputLayer, mlp
-from detector.tasks.base import Candidates, LossNormalizers, MetricSums, Output, Task, ratio
+from detector.tasks.base import (
+    DETECTION_METRICS,
+    Candidates,
+    InputSpec,
+    LossNormalizers,
+    MetricSums,
+    Output,
+    Task,
+    ratio,
+)
 
 _CELLS_PER_OBJECT = 8  # about how many hold a typical object
 _DIRECT_SCALE = 0.2  # slows the shortcut from backbone to classes, which has many inputs
 _PRIOR = 0.01
+_ALIGNED_CELLS = 10  # the most that hold one object
+_ALIGNED_QUALITY = 5  # about what their target scores add up to
 
 
 class Assignment(NamedTuple):
@@ -35,6 +46,11 @@ class CellLosses(NamedTuple):
     assignment: Assignment
     labels: Tensor  # (B, cells) of the object that a cell holds
     fit: Tensor  # (B, cells) the IoU of its box with that object's
+
+
+def box_input_spec(settings: BoxSettings) -> InputSpec:
+    """A transformer's early blocks know best where an object ends, so the refined heads read them too."""
+    return InputSpec("center" if settings.center_crop else "whole", blocks=2 if settings.head == "classic" else 4)
 
 
 def cell_centres(grid: tuple[int, int], shape: tuple[int, int], device: torch.device) -> Tensor:
@@ -58,7 +74,7 @@ def assign(batch: Batch, grid: tuple[int, int], cells: str, conflict: str) -> As
     width, height = sides(batch.boxes)[:, None].unbind(-1)
     inside = (dx < width / 2) & (dy < height / 2)
     wanted = at_centre
-    if cells == "nearby":
+    if cells != "center":
         wanted = wanted | (
             inside & (dx < (width / 4).clamp(min=cell_width)) & (dy < (height / 4).clamp(min=cell_height))
         )
@@ -70,6 +86,37 @@ def assign(batch: Batch, grid: tuple[int, int], cells: str, conflict: str) -> As
     return Assignment(
         torch.where(wanted, cost, math.inf).argmin(-1), held, (inside & batch.ignored[:, None]).any(-1) & ~held
     )
+
+
+@torch.no_grad()
+def assign_aligned(
+    batch: Batch, grid: tuple[int, int], logits: Tensor, boxes: Tensor
+) -> tuple[Assignment, Tensor, Tensor]:
+    """Task-aligned assignment (TOOD, Feng et al. 2021): an object goes to the cells on it that predict it best.
+
+    Also returns, as (B, cells), each cell's alignment as a share of its object's best, and that object's best IoU.
+    """
+    offsets = (cell_centres(grid, batch.shape, boxes.device)[:, None] - centres(batch.boxes)[:, None]).abs()
+    # An object smaller than a cell must still reach one.
+    cell_side = max(side / count for side, count in zip(batch.shape, grid, strict=True))
+    inside = (offsets < (sides(batch.boxes)[:, None] / 2).clamp(min=0.6 * cell_side)).all(-1)  # (B, cells, M)
+    overlaps = pairwise_iou(boxes, batch.boxes)
+    scores = logits.sigmoid().take_along_dim(batch.labels.clamp(min=0)[:, None], 2)
+    alignment = (scores.sqrt() * overlaps**6 + 1e-20) * (inside & batch.counted[:, None])
+    ranked = alignment.topk(min(_ALIGNED_CELLS, alignment.shape[1]), dim=1).values
+    wanted = (alignment >= ranked[:, -1:]) & (alignment > 0)
+    owner, held = torch.where(wanted, overlaps, -1).argmax(-1), wanted.any(-1)
+    shares = alignment.gather(2, owner[..., None])[..., 0] / ranked[:, 0].gather(1, owner).clamp(min=1e-30)
+    unsure = (inside & batch.ignored[:, None]).any(-1) & ~held
+    return Assignment(owner, held, unsure), shares * held, (overlaps * wanted).amax(1).gather(1, owner)
+
+
+def quality_focal_loss(logits: Tensor, labels: Tensor, held: Tensor, quality: Tensor) -> Tensor:
+    """(B, cells). A cell's score should be the quality of its box, so that better boxes rank higher."""
+    is_true = (labels[..., None] == torch.arange(logits.shape[-1], device=labels.device)) & held[..., None]
+    wanted = is_true * quality[..., None]
+    misses = (logits.sigmoid() - wanted) ** 2
+    return (functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none") * misses).sum(-1)
 
 
 def target_tensor(batch: Batch, grid: tuple[int, int], assignment: Assignment, fractions: bool) -> Tensor:
@@ -96,6 +143,7 @@ def best_candidates(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]
 class GridTask(Task):
     Settings = GridSettings
     settings: GridSettings
+    metric_names = DETECTION_METRICS
     confusion_unit = "cells of the grid"
 
     def __init__(self, settings: GridSettings, classes: int, maps: Maps) -> None:
@@ -105,6 +153,10 @@ class GridTask(Task):
         self.head = mlp(WIDTH, classes + 4, settings.hidden_layers, bias)
         # The backbone tells classes apart better than the neck can learn to from a few hundred images.
         self.direct = OutputLayer(maps.channels[-1], classes)
+
+    @classmethod
+    def input_spec(cls, settings: GridSettings) -> InputSpec:
+        return box_input_spec(settings)
 
     def forward(self, maps: list[Tensor], batch: Batch) -> Output:
         grid = self.neck(maps, batch.shape)
@@ -118,22 +170,25 @@ class GridTask(Task):
     def cell_losses(self, output: Output, batch: Batch, normalizers: LossNormalizers) -> CellLosses:
         logits, boxes = output["cell_logits"], output["cell_boxes"]
         grid, units = (output["grid"].shape[2], output["grid"].shape[3]), self.settings.grid_box_loss
-        owner, held, unsure = assignment = assign(batch, grid, self.settings.cells, self.settings.conflict)
+        is_aligned = self.settings.cells == "aligned"
+        if is_aligned:
+            assignment, shares, best_fit = assign_aligned(batch, grid, logits, boxes)
+        else:
+            assignment = assign(batch, grid, self.settings.cells, self.settings.conflict)
+        owner, held, unsure = assignment
         targets = target_tensor(batch, grid, assignment, fractions=units == "fractions").flatten(1, 2)
         true_boxes, labels = targets[..., 1:5], targets[..., 5].long()
-        cells_of_owner = assignment.cells_of_objects(batch).gather(1, owner)
-        # An object with four times the cells weighs only twice as much, so that small ones are not drowned.
-        weights = held * (_CELLS_PER_OBJECT / cells_of_owner.clamp(min=1)).sqrt()
-
-        # Quality focal loss: a cell's score should be the IoU of its box, so that better boxes rank higher.
         guessed = image_fractions(boxes, batch.shape) if units == "fractions" else boxes
-        is_true = (labels[..., None] == torch.arange(self.classes, device=labels.device)) & held[..., None]
         fit = iou(guessed.detach(), true_boxes)
-        quality = is_true * fit[..., None]
-        misses = (logits.sigmoid() - quality) ** 2
-        focal = functional.binary_cross_entropy_with_logits(logits, quality, reduction="none") * misses
-        class_loss = (focal.sum(-1) * torch.where(held, weights, ~unsure)).sum()
-
+        if is_aligned:
+            weights, quality = 0.25 * held + shares, shares * best_fit
+            class_weights = ~unsure * (_CELLS_PER_OBJECT / _ALIGNED_QUALITY)
+        else:
+            # An object with four times the cells weighs only twice as much, so that small ones are not drowned.
+            cells_of_owner = assignment.cells_of_objects(batch).gather(1, owner)
+            weights, quality = held * (_CELLS_PER_OBJECT / cells_of_owner.clamp(min=1)).sqrt(), fit
+            class_weights = torch.where(held, weights, ~unsure)
+        class_loss = (quality_focal_loss(logits, labels, held, quality) * class_weights).sum()
         box_errors = 2 * giou_loss(guessed, true_boxes) if units == "giou" else (guessed - true_boxes).abs().sum(-1)
         box_loss = (
             (box_errors * weights).sum() * self.settings.box_weight / (max(batch.shape) if units == "pixels" else 1)

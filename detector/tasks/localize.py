@@ -19,7 +19,7 @@ from detector.evaluation.metrics import all_point_ap, best_threshold, share
 from detector.model.boxes import clipped, from_image_fractions, giou_loss, image_fractions, take
 from detector.model.layers import WIDTH, Maps, Neck, flattened, mlp, standardised
 from detector.tasks.base import Candidates, InputSpec, Judged, LossNormalizers, Matcher, MetricSums, Output, Task
-from detector.tasks.grid import cell_centres, decode_boxes
+from detector.tasks.grid import box_input_spec, cell_centres, decode_boxes
 from detector.utils.errors import UserError
 
 
@@ -29,6 +29,7 @@ class LocalizeTask(Task):
     Settings = LocalizeSettings
     settings: LocalizeSettings
     primary_metric = "localization_ap"
+    metric_names = ("localization_ap", "presence_accuracy", "presence_ap", "mean_iou", "iou_at_least_half")
     skips_nms = True
     column_titles: ClassVar = {
         "ap": "Presence AP",
@@ -47,8 +48,8 @@ class LocalizeTask(Task):
 
     @classmethod
     def input_spec(cls, settings: LocalizeSettings) -> InputSpec:
-        pooled = settings.pooling == "average"
-        return InputSpec("center" if settings.center_crop else "whole", maps=1 if pooled else None, pooled=pooled)
+        spec = box_input_spec(settings)
+        return dataclasses.replace(spec, maps=1, pooled=True) if settings.pooling == "average" else spec
 
     def chosen(self, records: Records) -> np.ndarray:
         """Images with at most one object. A lone difficult one is neither present nor absent."""

@@ -16,6 +16,7 @@ from detector.config.code import is_code
 from detector.config.settings import TrainConfig, number
 from detector.config.tasks import task_class, task_settings
 from detector.data.loading.batch import Batch
+from detector.data.transforms.augmentation import PixelAugmentation
 from detector.data.transforms.views import ResizePolicy
 from detector.model.backbones import Backbone, build_backbone
 from detector.model.layers import ChannelScale, Maps, OutputLayer
@@ -60,6 +61,19 @@ class Model(nn.Module):
     @property
     def has_own_code(self) -> bool:
         return is_code(self.config.settings.task) or is_code(self.config.settings.backbone)
+
+    @property
+    def pixel_augmentation(self) -> PixelAugmentation:
+        """By default only where the backbone runs in every epoch anyway."""
+        settings, is_usual = self.config.settings, not (self.cut or self.config.settings.augment)
+        if self.resize_policy.fit == "regions":
+            return PixelAugmentation()
+        return PixelAugmentation(
+            0.35 * is_usual if isinstance(settings.scale_jitter, str) else settings.scale_jitter,
+            0.25 * is_usual if isinstance(settings.color_jitter, str) else settings.color_jitter,
+            settings.mosaic,
+            settings.own_code(settings.augment) if settings.augment else None,
+        )
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -162,7 +176,7 @@ def _backbone(settings: TrainConfig, spec: InputSpec, weights: Path | None) -> B
     maps = settings.feature_maps if isinstance(settings.feature_maps, int) else spec.maps
     if is_code(settings.backbone):
         return build_own_backbone(settings.own_code(settings.backbone), maps, weights)
-    return build_backbone(settings.backbone, maps, weights, number(settings.image_size))
+    return build_backbone(settings.backbone, maps, weights, number(settings.image_size), spec.blocks)
 
 
 def _computing_in(dtype: torch.dtype, batch: Batch) -> AbstractContextManager:

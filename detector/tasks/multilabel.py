@@ -31,6 +31,7 @@ class MultilabelTask(Task):
     Settings = MultilabelSettings
     settings: MultilabelSettings
     primary_metric = "map"
+    metric_names = ("map", "voc07_map", "precision_at_k", "recall_at_k", "f1")
     has_boxes = False
     skips_nms = True
     confusion_unit = "labels"

@@ -1,6 +1,7 @@
 """The R-CNN family: classify each proposed region and refine its box."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +17,43 @@ from detector.data.records import NOTHING, PADDING, UNLABELLED, Records
 from detector.evaluation.matching import MATCH_IOU
 from detector.model.boxes import as_fractions, clipped, fast_nms, from_fractions, iou, pairwise_iou, sides, take
 from detector.model.layers import WIDTH, Maps, Neck, Pointwise, flattened, mlp, roi_align, standardised
-from detector.tasks.base import Candidates, InputSpec, LossNormalizers, MetricSums, Output, PrepareContext, Task, ratio
-from detector.tasks.grid import GridTask, best_candidates
+from detector.tasks.base import (
+    DETECTION_METRICS,
+    Candidates,
+    InputSpec,
+    LossNormalizers,
+    MetricSums,
+    Output,
+    PrepareContext,
+    Task,
+    ratio,
+)
+from detector.tasks.grid import GridTask, best_candidates, box_input_spec
 from detector.utils.errors import UserError
 
 _BINS = 5
 _BIN_CHANNELS = 48
+LAYOUT_VALUES = _BINS * _BINS * _BIN_CHANNELS
 _MARGIN = 0.15  # of a region's side, seen around it: a box that is too small must show what it misses
 _JITTER = 0.12  # proposals fit training images too well to teach refinement as they are
 _BOX_UNIT = 0.1  # a typical correction, as a share of the region's side
 _REPEAT_IOU = 0.8  # proposals that overlap more are one
+
+
+class RegionTargets(NamedTuple):
+    labels: Tensor  # (B, R)
+    boxes: Tensor  # (B, R, 4)
+    counted: Tensor  # (B, R) it is real, and does not lie on a difficult object
+    overlaps: Tensor  # (B, R, M) its IoU with every object
+
+    @property
+    def positive(self) -> Tensor:
+        return self.counted & (self.labels >= 0)
+
+
+def class_loss(logits: Tensor, targets: RegionTargets) -> Tensor:
+    wanted = targets.labels.clamp(min=NOTHING).flatten() + 1
+    return (functional.cross_entropy(logits.flatten(0, 1), wanted, reduction="none") * targets.counted.flatten()).sum()
 
 
 def _given(batch: Batch) -> Output:
@@ -35,6 +63,7 @@ def _given(batch: Batch) -> Output:
 class RegionTask(Task):
     Settings = RegionSettings
     settings: RegionSettings
+    metric_names = (*DETECTION_METRICS, "region_accuracy", "proposal_recall")
     confusion_unit = "regions"
 
     def __init__(self, settings: RegionSettings, classes: int, maps: Maps) -> None:
@@ -44,27 +73,30 @@ class RegionTask(Task):
         self.takes_regions = settings.proposals != "learned"
         if settings.proposals == "learned":
             # The proposals' boxes are learned even where the classifier trains by itself.
-            self.proposer = GridTask(dataclasses.replace(settings, box_weight=1.0), classes, maps)
+            self.proposer = GridTask(dataclasses.replace(settings, box_weight=1.0, select_by="auto"), classes, maps)
             self.training_regions = number(settings.max_detections) // 2 + 1
             self.noise = 4 * self.training_regions
         elif settings.features == "roi":
             self.neck = Neck(maps, number(settings.grid_stride))
         if settings.features == "roi":
             self.narrow = Pointwise(WIDTH, _BIN_CHANNELS)
-            box_inputs = _BINS * _BINS * _BIN_CHANNELS
-            class_inputs = maps.channels[-1] + WIDTH + box_inputs
-        else:
-            class_inputs = box_inputs = maps.values()
         box_layers = settings.hidden_layers if settings.box_hidden_layers is None else settings.box_hidden_layers
-        self.classifier = mlp(class_inputs, classes + 1, settings.hidden_layers)
-        self.refiner = mlp(box_inputs, 4 * classes, box_layers)
+        self._add_branches(maps, box_layers)
         self.register_buffer("whole", torch.tensor([0.0, 0.0, 1.0, 1.0]), persistent=False)
         self.whole: Tensor
+
+    def _add_branches(self, maps: Maps, box_layers: int) -> None:
+        if self.settings.features == "roi":
+            class_inputs, box_inputs = maps.channels[-1] + WIDTH + LAYOUT_VALUES, LAYOUT_VALUES
+        else:
+            class_inputs = box_inputs = maps.values()
+        self.classifier = mlp(class_inputs, self.classes + 1, self.settings.hidden_layers)
+        self.refiner = mlp(box_inputs, 4 * self.classes, box_layers)
 
     @classmethod
     def input_spec(cls, settings: RegionSettings) -> InputSpec:
         if settings.features == "roi":
-            return super().input_spec(settings)
+            return box_input_spec(settings)
         if settings.proposals == "learned":
             raise UserError("--features crop needs regions to cut out: add --proposals given or selective-search.")
         return InputSpec("regions", maps=1, pooled=settings.pooling != "none")
@@ -120,7 +152,13 @@ class RegionTask(Task):
             output = self._proposed(self.proposer(maps, batch), batch)
         else:
             output = _given(batch) | ({"grid": self.neck(maps, batch.shape)} if self.neck is not None else {})
-        for_class, for_box = self._pooled(maps, output, batch) if "grid" in output else self._cropped(maps, batch)
+        if "grid" in output:
+            means, for_box = self._pooled(
+                output["regions"], maps[-1], output["grid"], self.narrow(output["grid"]), batch
+            )
+            for_class = torch.cat([*means, for_box / 2], dim=-1)
+        else:
+            for_class = for_box = self._cropped(maps, batch)
         corrections = self.refiner(for_box).float().unflatten(-1, (self.classes, 4))
         return output | {
             "logits": self.classifier(for_class).float(),
@@ -143,23 +181,23 @@ class RegionTask(Task):
             "given_targets": regions,
         }
 
-    def _pooled(self, maps: list[Tensor], output: Output, batch: Batch) -> tuple[Tensor, Tensor]:
-        regions, grid = output["regions"], output["grid"]
+    def _pooled(
+        self, regions: Tensor, last_map: Tensor, grid: Tensor, detail: Tensor, batch: Batch
+    ) -> tuple[list[Tensor], Tensor]:
+        """What is in each region on average, and how `detail` is laid out in and around it."""
         surroundings = from_fractions(self.whole * (1 + 2 * _MARGIN) - _MARGIN, regions)
-        layout = standardised(roi_align(self.narrow(grid), surroundings, batch.shape, _BINS).flatten(2))
-        means = [standardised(roi_align(each, regions, batch.shape, 1).flatten(2)) for each in (maps[-1], grid)]
-        return torch.cat([*means, layout / 2], dim=-1), layout
+        layout = standardised(roi_align(detail, surroundings, batch.shape, _BINS).flatten(2))
+        means = [standardised(roi_align(each, regions, batch.shape, 1).flatten(2)) for each in (last_map, grid)]
+        return means, layout
 
-    def _cropped(self, maps: list[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+    def _cropped(self, maps: list[Tensor], batch: Batch) -> Tensor:
         """The crops come as one row each, image after image; an image with no region brings one unused row."""
         real = batch.region_labels != PADDING
         crops = real.sum(1).clamp(min=1)
         rows = (crops.cumsum(0) - crops)[:, None] + real * torch.arange(real.shape[1], device=real.device)
-        features = flattened(maps)[rows]
-        return features, features
+        return flattened(maps)[rows]
 
-    def _targets(self, output: Output, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each region its true label and box, whether it counts, and the (B, R, M) IoU with every object."""
+    def _targets(self, output: Output, batch: Batch) -> RegionTargets:
         overlaps = pairwise_iou(output["regions"], batch.boxes)
         best, owner = (overlaps * batch.counted[:, None]).max(-1)
         matched = torch.where(best >= MATCH_IOU, take(batch.labels, owner), NOTHING)
@@ -167,36 +205,36 @@ class RegionTask(Task):
         labels = torch.where(given == UNLABELLED, matched, given)
         boxes = torch.where((given == UNLABELLED)[..., None], take(batch.boxes, owner), output["given_targets"])
         unsure = (labels == NOTHING) & ((overlaps * batch.ignored[:, None]).amax(-1) >= MATCH_IOU)
-        return labels, boxes, (labels != PADDING) & ~unsure & (sides(output["regions"]) > 0).all(-1), overlaps
+        counted = (labels != PADDING) & ~unsure & (sides(output["regions"]) > 0).all(-1)
+        return RegionTargets(labels, boxes, counted, overlaps)
 
     def losses(self, output: Output, batch: Batch, normalizers: LossNormalizers) -> tuple[MetricSums, MetricSums]:
-        labels, true_boxes, counted, overlaps = self._targets(output, batch)
-        regions, logits, positive = output["regions"], output["logits"], counted & (labels >= 0)
-        cross_entropy = functional.cross_entropy(
-            logits.flatten(0, 1), labels.clamp(min=NOTHING).flatten() + 1, reduction="none"
-        )
+        labels, true_boxes, _, _ = targets = self._targets(output, batch)
+        regions, logits, positive = output["regions"], output["logits"], targets.positive
         fractions = output["fractions"].take_along_dim(labels.clamp(min=0)[..., None, None], dim=2)[:, :, 0]
         wanted = torch.where(positive[..., None], as_fractions(true_boxes, regions), 0)
         box_errors = functional.smooth_l1_loss(fractions, wanted, reduction="none", beta=0.02).sum(-1)
         normaliser = normalizers.images * regions.shape[1] if self.proposer is not None else normalizers.regions
         terms = {
-            "region_class": (cross_entropy * counted.flatten()).sum() / normaliser,
+            "region_class": class_loss(logits, targets) / normaliser,
             "region_box": (box_errors * positive).sum() * 2 * self.settings.box_weight / normaliser,
         }
         if self.proposer is not None:
             terms |= self.proposer.cell_losses(output, batch, normalizers).terms
-
-        predicted = logits.argmax(-1) - 1
         fit = iou(from_fractions(fractions.detach(), regions), true_boxes)
+        return terms, self._counts(logits, fit, targets, batch)
+
+    def _counts(self, logits: Tensor, fit: Tensor, targets: RegionTargets, batch: Batch) -> MetricSums:
+        """`fit` is the IoU of each region's final box with its true one."""
+        (labels, _, counted, overlaps), positive, predicted = targets, targets.positive, logits.argmax(-1) - 1
         well_classified = counted & (predicted == labels)
-        counts = {
+        return {
             "confusion": self.confusion(labels, predicted, counted),
             "right": (well_classified & (~positive | (fit > MATCH_IOU))).sum(),
             "iou": (fit * (well_classified & positive)).sum(),
             "proposed": ((overlaps.amax(1) >= MATCH_IOU) & batch.counted).sum(),
             "objects": batch.counted.sum(),
         }
-        return terms, counts
 
     def summary(self, counts: MetricSums) -> dict[str, float | None]:
         return {
@@ -205,11 +243,14 @@ class RegionTask(Task):
             "proposal_recall": ratio(counts["proposed"], counts["objects"]),
         }
 
+    def _class_scores(self, chances: Tensor) -> Tensor:
+        """(B, R, C) from probabilities whose first is "nothing"."""
+        scores = chances[..., 1:]
+        return scores * (scores == chances.amax(-1, keepdim=True)) if self.settings.one_class_per_region else scores
+
     def candidates(self, output: Output, batch: Batch) -> Candidates:
         chances = output["logits"].softmax(-1)
-        scores = chances[..., 1:] * (output["given_labels"] != PADDING)[..., None]
-        if self.settings.one_class_per_region:
-            scores = scores * (chances[..., 1:] == chances.amax(-1, keepdim=True))
+        scores = self._class_scores(chances) * (output["given_labels"] != PADDING)[..., None]
         if "priors" in output:
             # The cell and the region judge from different evidence, and rank better together.
             scores = (scores * output["priors"].sigmoid()).sqrt()

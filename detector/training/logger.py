@@ -15,6 +15,7 @@ from detector.utils.files import write_file
 from detector.utils.progress import duration
 
 _SAMPLE_PICTURES = 6
+_TITLES = {"coco_ap50": "mAP50", "coco_ap": "COCO AP"}
 
 
 class RunLogger:
@@ -55,10 +56,12 @@ class RunLogger:
         }
         runtime.writer.confirm()
         write_file(runtime.writer.run.history, json.dumps(history))
-        best = " (best)" if state.best_epoch == figures["epoch"] else ""
+        scores = {_TITLES.get(key, key): figures["val"][key] for key in (*_TITLES, metric) if key in figures["val"]}
+        shown = ", ".join(f"{title} {score or 0:.3f}" for title, score in scores.items())
+        best = " (chosen)" if state.best_epoch == figures["epoch"] else ""
         runtime.say(
             f"Epoch {figures['epoch']}/{epochs}: loss {figures['train_loss']['total']:.3f}, "
-            f"validation loss {figures['val_loss']['total']:.3f}, {metric} {figures['score']:.3f}{best}, "
+            f"validation loss {figures['val_loss']['total']:.3f}, {shown}{best}, "
             f"{duration(state.seconds)}"
         )
 

@@ -21,16 +21,16 @@ def lr_factors(step: int, total_steps: int) -> dict[str, float]:
 
 
 def make_optimizer(model: Model, settings: TrainConfig, device: torch.device) -> torch.optim.AdamW:
-    groups = []
-    for part, module, peak in (
-        ("head", model.task, settings.lr),
-        ("backbone", model.backbone, settings.lr * settings.backbone_lr_scale),
-    ):
-        for decays in (True, False):  # biases and norms do not
-            if members := [each for each in module.parameters() if each.requires_grad and (each.ndim > 1) == decays]:
-                groups.append(
-                    {"params": members, "part": part, "peak": peak, "weight_decay": settings.weight_decay * decays}
-                )
+    peaks: dict[tuple[str, float], list[torch.nn.Parameter]] = {("head", settings.lr): list(model.task.parameters())}
+    for index, stage in enumerate(model.backbone.stages):
+        peak = settings.lr * settings.backbone_lr_scale * float(settings.layer_decay) ** (model.depth - 1 - index)
+        peaks.setdefault(("backbone", peak), []).extend(stage.parameters())
+    groups = [
+        {"params": members, "part": part, "peak": peak, "weight_decay": settings.weight_decay * decays}
+        for (part, peak), parameters in peaks.items()
+        for decays in (True, False)  # biases and norms do not
+        if (members := [each for each in dict.fromkeys(parameters) if each.requires_grad and (each.ndim > 1) == decays])
+    ]
     return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=1e-6, fused=device.type != "mps")
 
 
@@ -41,4 +41,5 @@ def set_learning_rates(optimizer: torch.optim.Optimizer, step: int, total_steps:
 
 
 def learning_rates(optimizer: torch.optim.Optimizer) -> dict[str, float]:
+    """The head's, and the backbone's last stage's."""
     return {group["part"]: group["lr"] for group in optimizer.param_groups}

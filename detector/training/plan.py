@@ -1,31 +1,33 @@
 """From settings and annotations to a run with nothing left on `auto`. Light enough for a login node."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from detector.config.code import is_code
 from detector.config.settings import Settings, cache_folder, part
 from detector.config.source import Source
-from detector.config.values import all_values, check, for_its_task, with_absolute_paths, with_values
+from detector.config.values import check, with_absolute_paths
 from detector.data.dataset import absolute
 from detector.data.images import PixelRange, measure_pixel_range
-from detector.data.records import Records, areas
+from detector.data.records import Records
 from detector.data.training import training_data
 from detector.model.weights import find_weights
 from detector.runs.folder import model_file
 from detector.runs.lifecycle import RunSpec
 from detector.runs.model_config import ModelConfig
+from detector.training.auto import as_begun, resolved, with_unfreeze
+from detector.training.head_choice import with_pretrained_head
 from detector.utils.errors import UserError
 
-_SMALL_BOX_PIXELS = 32  # what the smallest tenth of the boxes should measure after resizing: two cells
-_SIZE_RANGE = (224, 640)
-_DEBUG_IMAGES, _DEBUG_SIZE = 16, 128
+_DEBUG_IMAGES = 16
+_UNFREEZE_REASONS = {
+    "all": "--unfreeze auto: the run has GPUs, so the whole backbone is fine-tuned. `none` is quicker.",
+    "none": "--unfreeze auto: the backbone stays frozen, which is quick on CPUs. `--recipe finetune` trains it.",
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Plan:
     weights: Path | None  # the backbone's; None when --init or an own backbone brings them
     notes: list[str]
     pixel_range: PixelRange | None
+    reasons: list[str]  # for what `auto` chose
 
     @cached_property
     def spec(self) -> RunSpec:
@@ -52,17 +55,19 @@ class Plan:
             *(f"  Note: {note}" for note in notes),
             f"Model: {settings.task} on {settings.backbone}, unfreeze {settings.unfreeze}, {settings.image_size} px, "
             f"{settings.epochs} epochs in batches of {settings.batch_size}",
+            *(f"  {reason}" for reason in self.reasons),
         ]
         return "\n".join(lines)
 
 
-def make_plan(settings: Settings, check_images: bool = False) -> Plan:
+def make_plan(settings: Settings, check_images: bool = False, has_gpus: bool | None = None) -> Plan:
     """Read the data, make sure of the weights and resolve every setting. Raises UserError; writes nothing to the run.
 
     `check_images` decodes each image too, which is no work for a login node. A job does it as it starts.
+    `has_gpus` is for a run on other machines than this.
     """
     check(settings)
-    settings = located(settings)
+    settings = located(as_begun(settings))
     if settings.augment and not is_code(settings.augment):
         raise UserError(f"--augment is {settings.augment!r}; name a function as FILE.py:name.")
     settings.require_trust()
@@ -87,7 +92,12 @@ def make_plan(settings: Settings, check_images: bool = False) -> Plan:
     if settings.pixel_range == "each":
         pixel_range = None
     weights = None if settings.init else find_weights(settings.backbone, settings.weights)
-    return Plan(resolved(settings, train), train, val, data.class_ids, weights, data.notes, pixel_range)
+    was_auto, reasons = settings.unfreeze == "auto", []
+    settings = resolved(with_unfreeze(settings, has_gpus), train, len(val))
+    if was_auto:
+        reasons.append(_UNFREEZE_REASONS[str(settings.unfreeze)])
+    settings, reason = with_pretrained_head(settings, data.scored_paths)
+    return Plan(settings, train, val, data.class_ids, weights, data.notes, pixel_range, reasons + reason)
 
 
 def located(settings: Settings) -> Settings:
@@ -97,30 +107,3 @@ def located(settings: Settings) -> Settings:
 
 def _with_objects_first(records: Records) -> Records:
     return records[np.argsort(records.object_counts() == 0, kind="stable")]
-
-
-def resolved(settings: Settings, train: Records) -> Settings:
-    objects = train.objects[~train.objects.ignored]
-    image_sides = np.sqrt(train.sizes.prod(axis=1))
-    shares = np.sqrt(areas(objects.xyxy)) / image_sides[objects.image]
-    # A class of small objects counts as much as any other in mAP, however few boxes it has.
-    class_shares = [
-        np.median(shares[objects.label == label]) for label in np.flatnonzero(np.bincount(objects.label) >= 10)
-    ]
-    small_share = float(min([np.quantile(shares, 0.1), *(1.25 * share for share in class_shares)]))
-    # Enlarging far past an image's own size adds cost and no detail.
-    size = max(_SIZE_RANGE[0], min(_SMALL_BOX_PIXELS / small_share, 1.25 * np.median(image_sides), _SIZE_RANGE[1]))
-    size = settings.image_size if isinstance(settings.image_size, int) else 32 * math.ceil(size / 32)
-    automatic = {
-        "image_size": _DEBUG_SIZE if settings.debug else size,
-        "epochs": 2 if settings.debug else max(8, min(round(12 * (800 / len(train)) ** 0.4), 60)),
-        "batch_size": 8 if len(train) < 2000 else 16,
-        "grid_stride": 8 if small_share * size < _SMALL_BOX_PIXELS * 0.6 else 16,
-        "max_detections": max(100, min(2 * int(np.quantile(train.object_counts(), 0.99)), 1000)),
-    }
-    changes: dict[str, Any] = {
-        name: value for name, value in automatic.items() if all_values(settings).get(name) == "auto"
-    }
-    changes |= {"procs": 1, "workers": 0} if settings.debug else {}
-    changes |= {"unfreeze": "none"} if settings.unfreeze == 0 else {}
-    return for_its_task(with_values(settings, changes))

@@ -20,8 +20,10 @@ from detector.runtime.context import RankContext
 from detector.runtime.runtime import Runtime
 from detector.tasks.model import Model
 from detector.training.checkpoints import Checkpointer
+from detector.training.head_choice import HEAD_FILE
 from detector.training.logger import RunLogger
 from detector.training.plan import Plan, make_plan
+from detector.training.pretrained_head import start_from_head
 from detector.training.trainer import Trainer
 from detector.utils.errors import Stopped, TrainingError, UserError
 from detector.utils.files import write_json
@@ -57,10 +59,12 @@ def first_model(plan: Plan) -> Model:
         part(TrainConfig, settings), classes, class_ids, pixel_range=plan.pixel_range, notes=tuple(plan.notes)
     )
     model = Model(config, plan.weights)
-    if settings.augment and model.task.takes_regions:
-        raise UserError(
-            "--augment moves the image, and would leave regions from outside behind. Use learned proposals."
-        )
+    if (settings.augment or settings.mosaic) and model.task.takes_regions:
+        raise UserError("--augment and --mosaic would leave regions from outside behind. Use learned proposals.")
+    if settings.mosaic and model.task.skips_nms:
+        raise UserError(f"--mosaic is for detectors; --task {settings.task} answers for a whole image.")
+    if settings.task_values.get("pretrained_head") == "voc2007":
+        start_from_head(model, HEAD_FILE)
     if settings.init:
         earlier, notes = Model.load(settings.init, settings.trust_code), config.notes
         if anew := model.inherit(earlier):

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +22,11 @@ from detector.inference.scoring import added, metrics_of, normalizers_of, run_ov
 from detector.runtime.runtime import Runtime
 from detector.runtime.seeding import seeded
 from detector.tasks.base import LossNormalizers, MetricSums
+from detector.training.averaging import WeightAverage
 from detector.training.checkpoints import Checkpointer
 from detector.training.logger import RunLogger
 from detector.training.optimizer import learning_rates, make_optimizer, set_learning_rates
+from detector.training.selection import chosen_epoch
 from detector.training.state import TrainState
 from detector.utils.errors import Stopped, TrainingError
 from detector.utils.progress import Advance
@@ -32,6 +34,7 @@ from detector.utils.progress import Advance
 _LOG_STEPS = 10
 _CALIBRATION_IMAGES = 32
 _MAX_GRADIENT_NORM = 5.0
+_MOSAIC_SHARE = 0.8  # of the epochs; the last ones see whole images, as the test will
 
 
 class RankBatch(NamedTuple):
@@ -48,12 +51,13 @@ class RankLoader:
 
     dataset: DetectionDataset
     augmentation: Augmentation
+    shapes: np.ndarray  # of the images in this epoch
     rank: int
     ranks: int
     accumulate: int
 
     def __call__(self, images: np.ndarray) -> RankBatch:
-        mine = rank_microbatches(images, self.dataset.image_shapes, self.rank, self.ranks, self.accumulate)
+        mine = rank_microbatches(images, self.shapes, self.rank, self.ranks, self.accumulate)
         batches = [self.dataset.batch(each, self.augmentation) for each in mine or [np.zeros(1, int)]]
         return RankBatch(batches, float(bool(mine)), normalizers_of(self.dataset, images))
 
@@ -74,6 +78,7 @@ class Trainer:
         self.total_steps = self.epochs * self.epoch_steps
         self.optimizer = make_optimizer(model, settings, runtime.device)
         self.parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        self.average = WeightAverage(self.parameters, float(settings.ema_decay))
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.hardware.head_dtype == torch.float16)
         self.module: nn.Module = model
         if runtime.comm.size > 1:
@@ -106,7 +111,9 @@ class Trainer:
                 if len(state.epochs) == self.epochs:
                     return
                 runtime.stop_if_asked()
-                is_whole = self._train_epoch(logger, checkpointer, advance) and self._validate(logger)
+                if is_whole := self._train_epoch(logger, checkpointer, advance):
+                    with self.average.applied():
+                        is_whole = self._validate(logger)
                 self._save(logger, checkpointer)
                 if not is_whole:
                     raise Stopped
@@ -114,7 +121,7 @@ class Trainer:
     def _train_epoch(self, logger: RunLogger, checkpointer: Checkpointer, advance: Advance) -> bool:
         """What is left of the current epoch. False if a stop was asked for."""
         state, runtime, epoch = self.state, self.runtime, len(self.state.epochs)
-        steps = epoch_batches(self.train.image_shapes, self.batch_size, self.settings.seed, epoch)
+        steps = epoch_batches(self.train.shapes_in(epoch), self.batch_size, self.settings.seed, epoch)
         unlogged: list[MetricSums] = []  # each step's, still on the device
         images, since = 0, time.monotonic()
         with self.loading(epoch, steps[state.step - epoch * self.epoch_steps :]) as batches:
@@ -137,13 +144,15 @@ class Trainer:
         return True
 
     def loader(self, epoch: int) -> RankLoader:
-        settings, comm = self.settings, self.runtime.comm
-        own = settings.own_code(settings.augment) if settings.augment else None
-        augmentation = Augmentation(settings.seed, epoch, self.model.task.noise, not self.model.cut, own)
-        return RankLoader(self.train, augmentation, comm.rank, comm.size, settings.accumulate)
+        settings, comm, pixels = self.settings, self.runtime.comm, self.model.pixel_augmentation
+        pixels = pixels if epoch < _MOSAIC_SHARE * self.epochs else replace(pixels, mosaic=0)
+        augmentation = Augmentation(settings.seed, epoch, self.model.task.noise, pixels)
+        return RankLoader(
+            self.train, augmentation, self.train.shapes_in(epoch), comm.rank, comm.size, settings.accumulate
+        )
 
     def loading(self, epoch: int, steps: list[np.ndarray]) -> AbstractContextManager[Iterator[RankBatch]]:
-        is_augmenting = bool(self.settings.augment) or not self.model.cut
+        is_augmenting = bool(self.model.pixel_augmentation) or not self.model.cut
         return self.runtime.loading(self.loader(epoch), steps, self.train.is_on_device, is_augmenting)
 
     def step(self, batch: RankBatch) -> MetricSums:
@@ -154,6 +163,7 @@ class Trainer:
         nn.utils.clip_grad_norm_(self.parameters, _MAX_GRADIENT_NORM, foreach=self.runtime.device.type != "mps")
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        self.average.update(self.state.step)
         self.state.step += 1
         return sums
 
@@ -188,7 +198,7 @@ class Trainer:
         return losses
 
     def _validate(self, logger: RunLogger) -> bool:
-        """Close the epoch, and save the model if it is the best so far. False if a stop was asked for."""
+        """Close the epoch, and save the model if it is chosen. False if a stop was asked for."""
         state, task, epoch = self.state, self.model.task, len(self.state.epochs) + 1
         self.runtime.publish(step=state.step, phase=f"validating epoch {epoch}/{self.epochs}")
         if (scored := run_over(self.val, self.frozen, self.runtime)) is None:
@@ -201,7 +211,10 @@ class Trainer:
         score = metrics[task.primary_metric] or 0.0
         counts = {"train": state.sums, "val": scored.counts}
         confusions = {split: each["confusion"] for split, each in counts.items() if "confusion" in each}
-        if all(score >= earlier["score"] for earlier in state.epochs):
+        if (
+            chosen_epoch([*(each["score"] for each in state.epochs), score], float(self.settings.select_margin))
+            == epoch
+        ):
             state.best_epoch, state.best_weights, state.best_confusions = epoch, self.model.trained_state(), confusions
             if writer := self.runtime.writer:
                 writer.confirm()
@@ -238,6 +251,7 @@ class Trainer:
             "weights": self.model.trained_state(),
             "moments": self.optimizer.state_dict()["state"],
             "scaler": self.scaler.state_dict(),
+            "averages": self.average.state_dict(),
         }
         return {"progress": self.state.state_dict(), "learner": learned}
 
@@ -247,6 +261,7 @@ class Trainer:
         self.model.load_state_dict(learned["weights"], strict=False)
         # The groups are this machine's own: whether the update is fused is no part of what was learned.
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": learned["moments"]})
+        self.average.load_state_dict(learned.get("averages", []))  # format 1 has none
         if learned["scaler"]:
             self.scaler.load_state_dict(learned["scaler"])
 

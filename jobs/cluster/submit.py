@@ -37,7 +37,7 @@ def submit(settings: Settings, flags: ClusterFlags) -> int:
         return 0
     if is_trial:
         print("No --data given: this is a trial job of a few minutes on generated demo data.", flush=True)
-    plan = make_plan(on_cluster(settings, submission))
+    plan = make_plan(on_cluster(settings, submission), has_gpus=flags.gpus > 0)
     if not announce(plan, plan.spec):
         return nothing_to_do(run)
     enqueue(plan.spec, submission, partial(train_task, plan.settings), flags.wait)

@@ -35,7 +35,9 @@ def main(arguments: Sequence[str]) -> int:
     out = Path(flags.out)
     outputs = OutputFolder(out.parent)
     outputs.check([out.name])
-    plan = make_plan(Settings(**{name: value for name, value in vars(flags).items() if name in vars(Settings())}))
+    plan = make_plan(
+        Settings(**{name: value for name, value in vars(flags).items() if name in vars(Settings())}), has_gpus=False
+    )
     records = {"train": plan.train, "val": plan.val}.get(split_name(flags.split))
     if records is None:
         records = (

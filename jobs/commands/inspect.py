@@ -15,7 +15,7 @@ from detector.data.dataset import Dataset, open_dataset
 from detector.data.images import measure_pixel_range
 from detector.data.survey import listing, survey, with_validation
 from detector.data.training import chosen_classes
-from detector.training.plan import resolved
+from detector.training.auto import resolved
 from detector.utils.outputs import OutputFolder
 from detector.utils.progress import say
 from jobs.flags import parse

@@ -44,7 +44,7 @@ def _promotable(sweep: SweepState, is_last_call: bool) -> Trial | None:
             if each.score is not None
             and (each.state == "finished" or each.rung > rung or (each.rung, each.state) == (rung, "paused"))
         ]
-        arrived.sort(key=lambda each: -max(each.scores[: rung_epoch(share, each.epochs)]))
+        arrived.sort(key=lambda each: -each.score_after(rung_epoch(share, each.epochs)))
         places = max(len(arrived) // (2 if rung else 3), is_last_call)
         for trial in arrived[:places]:
             if (trial.rung, trial.state) == (rung, "paused"):

@@ -14,6 +14,7 @@ from detector.config.settings import Settings, TrainConfig, part
 from detector.config.values import restored, stored_values, with_values
 from detector.runs.folder import RunFolder
 from detector.runs.formats import FORMAT_VERSION, migrated
+from detector.training.selection import chosen_epoch
 from detector.utils.errors import UserError
 from detector.utils.files import parse_file, write_file
 from jobs.tuning.space import Axis, Search, Values
@@ -28,6 +29,7 @@ class Trial:
     values: Values  # empty until Optuna has chosen
     state: TrialState = "pending"
     scores: list[float] = field(default_factory=list)  # on validation data, after each epoch
+    margin: float = 0.0  # its --select-margin
     epochs: int = 0  # of a full run
     rung: int = 0  # at which it pauses next, or has paused
     seconds: float = 0.0
@@ -40,7 +42,11 @@ class Trial:
 
     @property
     def score(self) -> float | None:
-        return max(self.scores) if self.scores and self.state != "failed" else None
+        """Of the model that it keeps."""
+        return self.score_after(len(self.scores)) if self.scores and self.state != "failed" else None
+
+    def score_after(self, epochs: int) -> float:
+        return self.scores[chosen_epoch(self.scores[:epochs], self.margin) - 1]
 
 
 @dataclass

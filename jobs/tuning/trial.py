@@ -49,7 +49,7 @@ def run_trial(config: dict[str, Any], context: TrialContext) -> None:
         total = number(plan.settings.epochs)
         is_at_rung = rung_epoch(config["pause_at"], total) <= len(epochs) < total
         # The whole curve each time, so that an epoch that ended just before a kill is not lost.
-        curve = {"scores": [each["score"] for each in epochs], "epochs": total}
+        curve = {"scores": [each["score"] for each in epochs], "epochs": total, "margin": plan.settings.select_margin}
         tune.report(curve | {"seconds": epochs[-1]["seconds"], "node": socket.gethostname()})
 
     try:

@@ -113,6 +113,7 @@ class _Bookkeeper(tune.Callback):
             self._close(trial, result["state"], result["message"])
             return
         ours.scores, ours.epochs, ours.seconds = result["scores"], result["epochs"], result["seconds"]
+        ours.margin = result["margin"]
         ours.nodes = list(dict.fromkeys([*ours.nodes, result["node"]]))
         self._changed(ours)
 

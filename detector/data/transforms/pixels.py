@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional
 
 from detector.data.images import PixelRange, read_image
-from detector.data.transforms.views import View
+from detector.data.transforms.views import MIRRORED, TRANSPOSED, UPSIDE_DOWN, View
 
 
 def read_views(
@@ -26,12 +26,15 @@ def cut_views(pixels: np.ndarray, size: tuple[int, int], views: list[View]) -> T
     cuts = []
     for view in views:
         x0, y0, x1, y1 = (scale * view.window).round().astype(int).tolist()
-        cut = functional.resized_crop(image, y0, x0, max(1, y1 - y0), max(1, x1 - x0), list(view.shape), antialias=True)
-        cuts.append((cut.flip(-1) if view.mirrored else cut).permute(1, 2, 0))
+        cut = functional.resized_crop(
+            image, y0, x0, max(1, y1 - y0), max(1, x1 - x0), list(view.upright.shape), antialias=True
+        )
+        cuts.append(oriented(cut, view.orientation).permute(1, 2, 0))
     return torch.stack(cuts).permute(0, 3, 1, 2)
 
 
-def recoloured(pixels: Tensor, random: np.random.Generator) -> Tensor:
-    """Random brightness and contrast."""
-    brightness, contrast = random.uniform(0.75, 1.25, 2).tolist()
-    return pixels.float().sub_(128).mul_(contrast * brightness).add_(128 * brightness).clamp_(0, 255).byte()
+def oriented(pixels: Tensor, orientation: int) -> Tensor:
+    """(..., H, W) pixels, flipped and turned."""
+    pixels = pixels.mT if orientation & TRANSPOSED else pixels
+    axes = [axis for axis, bit in ((-1, MIRRORED), (-2, UPSIDE_DOWN)) if orientation & bit]
+    return pixels.flip(axes) if axes else pixels

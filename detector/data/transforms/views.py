@@ -10,32 +10,53 @@ ASPECT_STEP = 4 / 3  # a few shapes serve all images, so that they batch without
 MOST_ASPECT_STEPS = 5
 
 
+# An orientation is a sum of these. They are applied from the last to the first.
+MIRRORED, UPSIDE_DOWN, TRANSPOSED = 1, 2, 4
+
+
+def orientations(flip: bool, vertical_flip: bool, quarter_turns: bool) -> list[int]:
+    """All that these moves lead to, the upright one first."""
+    if quarter_turns:
+        turns = [0, TRANSPOSED | MIRRORED, MIRRORED | UPSIDE_DOWN, TRANSPOSED | UPSIDE_DOWN]
+        return list(range(8)) if flip or vertical_flip else turns
+    return sorted({across | down for across in (0, MIRRORED * flip) for down in (0, UPSIDE_DOWN * vertical_flip)})
+
+
 @dataclass(frozen=True)
 class View:
-    """A window of the original image, resized to `shape` and perhaps mirrored."""
+    """A window of the original image, resized and perhaps flipped or turned, so that it has `shape`."""
 
     window: tuple[float, float, float, float]
     shape: tuple[int, int]  # height, width
-    mirrored: bool = False
+    orientation: int = 0
+
+    @property
+    def upright(self) -> "View":
+        return View(self.window, self.shape[::-1] if self.orientation & TRANSPOSED else self.shape)
 
     @property
     def scale(self) -> np.ndarray:
-        x0, y0, x1, y1 = self.window
-        return np.array([self.shape[1] / (x1 - x0), self.shape[0] / (y1 - y0)] * 2)
+        (x0, y0, x1, y1), (height, width) = self.window, self.upright.shape
+        return np.array([width / (x1 - x0), height / (y1 - y0)] * 2)
 
     def from_image(self, boxes: np.ndarray) -> np.ndarray:
-        return self._mirror((boxes - self.window[:2] * 2) * self.scale)
+        return self._flip(self._transpose((boxes - self.window[:2] * 2) * self.scale))
 
     def to_image(self, boxes: np.ndarray) -> np.ndarray:
-        return self._mirror(boxes) / self.scale + self.window[:2] * 2
+        return self._transpose(self._flip(boxes)) / self.scale + self.window[:2] * 2
 
     def clip(self, boxes: np.ndarray) -> np.ndarray:
         return boxes.clip(0, self.shape[::-1] * 2)
 
-    def _mirror(self, boxes: np.ndarray) -> np.ndarray:
-        if not self.mirrored:
-            return boxes
-        return boxes[..., [2, 1, 0, 3]] * (-1, 1, -1, 1) + (self.shape[1], 0, self.shape[1], 0)
+    def _transpose(self, boxes: np.ndarray) -> np.ndarray:
+        return boxes[..., [1, 0, 3, 2]] if self.orientation & TRANSPOSED else boxes
+
+    def _flip(self, boxes: np.ndarray) -> np.ndarray:
+        if self.orientation & MIRRORED:
+            boxes = boxes[..., [2, 1, 0, 3]] * (-1, 1, -1, 1) + (self.shape[1], 0, self.shape[1], 0)
+        if self.orientation & UPSIDE_DOWN:
+            boxes = boxes[..., [0, 3, 2, 1]] * (1, -1, 1, -1) + (0, self.shape[0], 0, self.shape[0])
+        return boxes
 
 
 @dataclass(frozen=True)
@@ -64,12 +85,3 @@ class ResizePolicy:
         side = max(1, round(min(width, height) * self.crop_share))
         x0, y0 = (width - side) // 2, (height - side) // 2
         return View((x0, y0, x0 + side, y0 + side), self.shape(width, height))
-
-
-def zoomed(view: View, random: np.random.Generator) -> View:
-    """A random window near the view's own: closer or farther, a little stretched, and shifted."""
-    x0, y0, x1, y1 = view.window
-    zoom, stretch = np.exp(random.uniform((-0.35, -0.1), (0.3, 0.1)))
-    width, height = max(1, round((x1 - x0) * zoom * stretch)), max(1, round((y1 - y0) * zoom / stretch))
-    left, top = round(x0 + random.random() * (x1 - x0 - width)), round(y0 + random.random() * (y1 - y0 - height))
-    return View((left, top, left + width, top + height), view.shape, view.mirrored)
