@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from detector.config.settings import Settings, TrainConfig, cache_folder, part
+from detector.config.settings import Settings, TrainConfig, Trust, cache_folder, part
 from detector.config.source import Source
 from detector.config.tasks import GridSettings, task_settings
 from detector.config.values import with_values
@@ -25,7 +25,7 @@ _MOST_PROBLEMS_SHOWN = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectFlags(TrainConfig, Source):
+class InspectFlags(Trust, TrainConfig, Source):
     """Show what is in a data set, and what is wrong with it. The learning settings shape the grid pictures."""
 
     out: str | None = None
