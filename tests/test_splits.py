@@ -60,6 +60,12 @@ def test_splits_named_one_by_one():
     assert members("set/train", "set/eval", split_map=("eval=val",)) == {"train": "0", "val": "3"}
 
 
+def test_folders_named_one_by_one_take_the_split_that_they_lie_in():
+    labelled("train/day", "test/day", "test/night")
+    assert members("train/day", "test/day") == {"train": "0", "test": "1"}
+    assert members("test/day", "test/night") == {"train": "12"}
+
+
 @pytest.mark.parametrize("layout", ["{}/images", "images/{}"])
 def test_yolo_splits_named_one_by_one_keep_their_labels_and_class_names(layout):
     folders = [layout.format(split) for split in ("train", "test")]
@@ -72,6 +78,7 @@ def test_yolo_splits_named_one_by_one_keep_their_labels_and_class_names(layout):
     "folders",
     [
         ("train", "eval"),
+        ("tr", "te"),
         ("cam0", "holdout"),
         ("train", "extra"),
         ("a/train", "a/dev"),

@@ -16,7 +16,7 @@ from detector.data.digests import image_digests
 from detector.data.downloads import ARCHIVES, voc_folder
 from detector.data.formats.annotations import Problem, Reading, refuse
 from detector.data.formats.classes import class_ids, class_labels, declared_ids
-from detector.data.formats.layout import Layout, split_in, split_name, stem, words
+from detector.data.formats.layout import Layout, plain_split, shared_start, split_in, split_name, stem, words
 from detector.data.formats.packing import pack, sound_splits
 from detector.data.formats.readers import account, read_folder
 from detector.data.formats.split_names import SKIP, SplitNames, looks_like_split, question
@@ -133,8 +133,9 @@ def _agreed(declarations: list[dict[str, int]]) -> dict[str, int]:
 
 def _as_named(parts: dict[str, Dataset], source: Source) -> list[Dataset]:
     """In `--data set/train set/test`, a part that has no splits of its own is the split that its name says."""
-    titles = {name: _title(name) for name in parts}
-    splits = SplitNames(source.split_map).among(titles.values())
+    known, shared = SplitNames(source.split_map), shared_start(*(Path(name).parts for name in parts))
+    titles = {name: _title(name, shared, known) for name in parts}
+    splits = known.among(titles.values())
     renamed = []
     for name, part in parts.items():
         title = titles[name]
@@ -151,10 +152,15 @@ def _as_named(parts: dict[str, Dataset], source: Source) -> list[Dataset]:
     return renamed
 
 
-def _title(name: str) -> str:
-    """The last name on a path that says more than `images` or `annotations.json`."""
+def _title(name: str, shared: int, known: SplitNames) -> str:
+    """The last name on a path that says more than `images` or `annotations.json`.
+
+    A split's folder above it wins, as in `test/day`, unless it is among the `shared` first parts of every path.
+    """
     *folders, last = Path(name).parts
-    return next(filter(words, (last if Path(name).is_dir() else stem(last), *reversed(folders[-2:]))), "")
+    title = next(filter(words, (last if Path(name).is_dir() else stem(last), *reversed(folders[-2:]))), "")
+    above = (each for each in reversed(folders[shared:][-3:]) if known.stated(each) or plain_split(each))
+    return title if known.of(title) else next(above, title)
 
 
 def _combined(parts: list[Dataset]) -> Dataset:

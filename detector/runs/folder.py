@@ -98,7 +98,7 @@ class RunFolder:
         """For what people open and may edit: the report and its pictures, a sweep's table and recipe, model.onnx."""
         is_unrecorded = self.config.is_file() and not (self.path / OUTPUT_MARKER).exists()
         outputs = OutputFolder(self.path)
-        if is_unrecorded and self._read_config()["format_version"] == 1:  # which kept no record of them
+        if is_unrecorded and self.format_version() == 1:  # which kept no record of them
             patterns = ("report.html", "report/*.png", "trials.csv", "best.toml", "model.onnx")
             outputs.adopt(path.relative_to(self.path).as_posix() for each in patterns for path in self.path.glob(each))
         return outputs
@@ -119,6 +119,9 @@ class RunFolder:
         code = self.read_code(values.get("code", {}), trust_code)
         settings = restored(Settings, migrated(values, self.config), code, self.config)
         return dataclasses.replace(settings, out=str(self.path), trust_code=trust_code)
+
+    def format_version(self) -> int:
+        return self._read_config()["format_version"]
 
     def annotations_digest(self) -> str | None:
         return self._read_config().get("annotations_digest")

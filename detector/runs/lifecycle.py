@@ -27,6 +27,7 @@ class RunSpec:
     settings: Settings  # with nothing left on `auto`
     annotations_digest: str
     is_sweep: bool = False
+    has_repeats: bool = False  # some boxes were written twice, and are read once
 
     @property
     def run(self) -> RunFolder:
@@ -50,7 +51,8 @@ def has_work(spec: RunSpec, job: str | None = None) -> bool:
         _refuse_other_files(run, spec.is_sweep and not run.sweep.exists(), is_run=True)
     else:
         is_other_data = run.annotations_digest() != spec.annotations_digest and before.classes == spec.settings.classes
-        refuse_changes(run, spec.settings, is_other_data)
+        # Format 1 hashed both copies of a box. Its checkpoints still tell whether the images are the same.
+        refuse_changes(run, spec.settings, is_other_data and not (spec.has_repeats and run.format_version() == 1))
     if run.status().state == "finished":
         return False
     _refuse_if_queued(run, job)

@@ -12,6 +12,7 @@ from detector.config.settings import Settings, cache_folder, part
 from detector.config.source import Source
 from detector.config.values import check, with_absolute_paths
 from detector.data.dataset import absolute
+from detector.data.formats.packing import REPEAT_NOTE
 from detector.data.images import PixelRange, measure_pixel_range
 from detector.data.records import Records
 from detector.data.training import training_data
@@ -43,7 +44,8 @@ class Plan:
 
     @cached_property
     def spec(self) -> RunSpec:
-        return RunSpec(self.settings, self.train.digest()[:16] + self.val.digest()[:16])
+        has_repeats = any(note.endswith(REPEAT_NOTE) for note in self.notes)
+        return RunSpec(self.settings, self.train.digest()[:16] + self.val.digest()[:16], has_repeats=has_repeats)
 
     def description(self, most_notes: int | None = 6) -> str:
         settings, notes = self.settings, self.notes[:most_notes]

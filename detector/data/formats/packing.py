@@ -10,6 +10,8 @@ from detector.data.images import ORIENTATIONS, UNREADABLE, read_header, upright_
 from detector.data.records import NOTHING, UNLABELLED, Boxes, Records
 from detector.utils.errors import UserError
 
+REPEAT_NOTE = "written a second time left out"
+
 
 def sound_splits(reading: Reading, with_images: bool) -> dict[str, list[Annotation]]:
     """The splits without what is broken, and with each image once. Both are added to the problems."""
@@ -172,7 +174,7 @@ def _without_repeats(objects: Boxes, annotations: Sequence[Annotation], problems
     firsts = np.unique(np.column_stack([column[suspects] for column in columns]), axis=0, return_index=True)[1]
     repeated = np.zeros(len(objects), bool)
     repeated[np.delete(suspects, firsts)] = True
-    problems += _counted(objects.image[repeated], annotations, "written a second time left out")
+    problems += _counted(objects.image[repeated], annotations, REPEAT_NOTE)
     return objects[~repeated]
 
 

@@ -21,7 +21,7 @@ from detector.utils.errors import UserError
 
 SKIP = "skip"
 _SPLIT_LIKE = re.compile(
-    r"eval(uation|uate|set)?|validate|dev(set|el)?|h[eo]ldout|unseen|mini(val|test)|tst|fold|test[a-z]"
+    r"eval(uation|uate|set)?|validate|dev(set|el)?|h[eo]ldout|unseen|mini(val|test)|tst|te|va|fold|test[a-z]"
 )
 
 
