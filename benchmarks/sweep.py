@@ -70,7 +70,7 @@ def main(data: str, name: str) -> None:
     trials = [run.trial(trial.number) for trial in sweep.trials]
     with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(lambda trial: detector("resume", trial.path, "--threads", 1), trials))
-    scores = [trial.read_metrics()["voc07_map"] for trial in trials]
+    scores = [trial.read_metrics()[run.read_metrics()["headline"]] for trial in trials]
     print(f"winner: {sweep.best().score:.4f}; all run to their ends: {' '.join(f'{score:.4f}' for score in scores)}")
 
 

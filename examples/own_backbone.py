@@ -1,6 +1,7 @@
 """A small convolutional backbone of your own. It has no pretrained weights, so let all of it train.
 
-detector train --data demo --backbone examples/own_backbone.py:own_backbone --unfreeze all --backbone-lr-scale 1
+detector train --data demo --backbone examples/own_backbone.py:own_backbone
+    --unfreeze all --backbone-lr-scale 1 --layer-decay 1
 """
 
 from itertools import pairwise

@@ -5,6 +5,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
+# As the command does before it loads torch: spinning threads slow everything severalfold where workers share cores.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
 import pytest
 from helpers import ROOT, TINY, cli, local_slurm
 from hypothesis import HealthCheck, settings
@@ -31,6 +34,9 @@ def private_folders(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     os.environ.update(DETECTOR_CACHE=str(home / "cache"), XDG_STATE_HOME=str(home / "state"))
     os.environ.pop("DETECTOR_PROFILE", None)
+    # Otherwise each of the hundred child processes may compile torch anew, which doubles its start-up.
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", str(home / "bytecode"))
 
 
 @pytest.fixture(autouse=True)

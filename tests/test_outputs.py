@@ -98,7 +98,8 @@ def test_paths_pictures_arrays_and_tensors_give_the_same(trained, shapes):
 
 
 def test_init_carries_a_model_over_to_new_classes(trained, shapes):
-    run = detector.train(shapes, "run", init=trained, classes=["square"], epochs=1, lr=1e-9, image_size=128)
+    still = {"init": trained, "epochs": 1, "lr": 1e-9, "image_size": 128, "device": "cpu", "threads": 1}
+    run = detector.train(shapes, "run", classes=["square"], **still)
     before, after = Model.load(trained), Model.load(run)
     assert after.classes == ("square",)
     outputs = tuple(f"{name}." for name, layer in after.named_modules() if isinstance(layer, detector.OutputLayer))
@@ -107,9 +108,9 @@ def test_init_carries_a_model_over_to_new_classes(trained, shapes):
         for model in (before, after)
     ]
     torch.testing.assert_close(*kept)
-    assert metrics(detector.train(shapes, "same", init=trained, image_size=128, epochs=1, lr=1e-9))[
-        "voc07_map"
-    ] == pytest.approx(metrics(trained)["voc07_map"], abs=0.01)
+    assert metrics(detector.train(shapes, "same", **still))["voc07_map"] == pytest.approx(
+        metrics(trained)["voc07_map"], abs=0.01
+    )
 
 
 def test_init_across_strides_leaves_nothing_untrained_in_silence(shapes):

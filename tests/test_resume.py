@@ -28,7 +28,7 @@ from helpers import (
 
 from detector.config.settings import Settings
 from detector.runs.folder import RunFolder
-from detector.tasks.region import RegionTask
+from detector.tasks.model import Model
 from detector.training.plan import make_plan
 from detector.training.start import start
 from detector.utils.errors import Stopped, TrainingError, UserError
@@ -163,7 +163,7 @@ def test_divergence_says_what_to_change_and_saves_nothing_bad(shapes):
 def test_out_of_memory_keeps_the_checkpoint_and_names_accumulation(shapes, undisturbed, monkeypatch):
     stop_at(10, shapes, "run")
     with monkeypatch.context() as patch:
-        patch.setattr(RegionTask, "forward", lambda *_: torch.empty(1 << 50))
+        patch.setattr(Model, "forward", lambda *_: torch.empty(1 << 50))
         result = cli("resume", "run")
     assert result.code == 1
     assert "--accumulate 2" in result.err

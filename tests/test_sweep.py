@@ -96,7 +96,7 @@ def test_two_sweeps_at_once_and_each_value_reaches_its_trial(offline, shapes, tm
     ok("train", "--recipe", "grid/best.toml", "--threads", 1, "--device", "cpu", "--out", "alone")
     assert_identical("alone", RunFolder("grid").trial(int(best["trial"])).path)
     assert Path("grid/model.safetensors").read_bytes() == Path("alone/model.safetensors").read_bytes()
-    assert cli("evaluate", "grid", "--split", "val", "--json").json()["voc07_map"] == pytest.approx(
+    assert cli("evaluate", "grid", "--split", "val", "--json").json()[metrics("grid")["headline"]] == pytest.approx(
         float(best["score"]), abs=1e-6
     )
     assert status("grid")["state"] == "finished"

@@ -51,11 +51,11 @@ def test_a_run_learns_and_leaves_its_files(trained):
     assert wanted | {"precision_recall/circle", "detections/val0000"} <= event_steps(trained / "tensorboard").keys()
 
 
-def test_the_saved_model_is_the_best_epochs(trained):
+def test_the_saved_model_is_the_chosen_epochs(trained):
     scores = [epoch["score"] for epoch in json.loads((trained / "history.json").read_text())["epochs"]]
-    assert cli("evaluate", trained, "--split", "val", "--json").json()["voc07_map"] == pytest.approx(
-        max(scores), abs=1e-6
-    )
+    score = cli("evaluate", trained, "--split", "val", "--json").json()[metrics(trained)["headline"]]
+    assert score == pytest.approx(scores[metrics(trained)["best_epoch"] - 1], abs=1e-6)
+    assert score >= max(scores) - tomllib.loads((trained / "config.toml").read_text())["select_margin"]
 
 
 def test_two_ranks_learn_what_one_does_though_one_has_only_empty_images(own_shapes):
@@ -103,7 +103,8 @@ def test_torchrun_with_an_unfrozen_transformer_block(shapes):
 
 def test_metrics_are_identical_on_one_two_and_three_ranks(trained):
     # The 20 test images make two batches, so the third rank has nothing to do.
-    results = [cli("evaluate", trained, "--json", "--procs", procs).json() for procs in (1, 2, 3)]
+    outputs = [spawn("evaluate", trained, "--json", "--procs", procs).communicate()[0] for procs in (2, 3)]
+    results = [cli("evaluate", trained, "--json").json(), *(json.loads(each.splitlines()[-1]) for each in outputs)]
     assert results[0]["images"] == 20
     assert results[0] == results[1] == results[2]
 

@@ -24,6 +24,7 @@ from detector.data.images import is_image
 from detector.data.own import LISTING_SUFFIX, read_function, read_listing
 from detector.data.records import Records, merged_classes
 from detector.utils.errors import UserError
+from detector.utils.files import as_text
 from detector.utils.garbage import no_garbage_collection
 
 NAMED_DATA = ("demo", *ARCHIVES)
@@ -59,16 +60,21 @@ class Dataset:
         problems = self.problems + (self.decode_images(cache)[1] if check_images or self.skip_broken else [])
         if not self.skip_broken:
             refuse(problems)
-            return dataclasses.replace(self, problems=problems)
+            return dataclasses.replace(self, problems=list(map(_as_note, problems)))
         broken = [problem.file for problem in problems if problem.fatal]
         # Data that was opened for its boxes alone may have no images at all.
         broken += [""] if self.with_images else []
         return dataclasses.replace(
             self,
             splits={name: records[~np.isin(records.paths, broken)] for name, records in self.splits.items()},
-            problems=[Problem(each.file, f"left out: {each.message}") if each.fatal else each for each in problems],
+            problems=list(map(_as_note, problems)),
             files=self.files | {path: "broken" for path in broken if is_image(path)},
         )
+
+
+def _as_note(problem: Problem) -> Problem:
+    """In text that a model file or a report can hold, whatever bytes the file's name has."""
+    return Problem(as_text(problem.file), as_text(f"left out: {problem.message}" if problem.fatal else problem.message))
 
 
 def absolute(data: tuple[str, ...]) -> tuple[str, ...]:

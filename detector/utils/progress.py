@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from detector.utils.files import as_text
+
 _LINE_SECONDS = 30
 
 Advance = Callable[[int], None]
@@ -14,7 +16,7 @@ Advance = Callable[[int], None]
 
 def say(message: str) -> None:
     try:
-        print(message, file=sys.stderr, flush=True)
+        print(as_text(message), file=sys.stderr, flush=True)
     except BrokenPipeError:  # as in `detector train 2>&1 | head`: the work goes on unheard
         streams = [stream for stream in (1, 2) if os.path.sameopenfile(stream, 2)]
         with open(os.devnull, "w") as nowhere:
