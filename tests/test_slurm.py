@@ -221,7 +221,7 @@ def test_mistakes_are_caught_before_the_queue(slurm, shapes, tmp_path, arguments
 
 def test_a_missing_image_is_caught_before_the_queue(slurm, own_shapes):
     (own_shapes / "JPEGImages/train0007.jpg").unlink()
-    assert "train0007.xml: its image is missing" in refused("submit", *JOB, "--data", own_shapes, *TINY)
+    assert "image 'train0007.jpg' is missing" in refused("submit", *JOB, "--data", own_shapes, *TINY)
 
 
 def test_without_slurm_submit_names_train(tmp_path, monkeypatch):
