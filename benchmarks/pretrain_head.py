@@ -16,7 +16,7 @@ from detector.training.pretrained_head import write_head
 
 if __name__ == "__main__":
     data, out = sys.argv[1:]
-    run = detector.train(data, Path(out), "fast", train_split="trainval", epochs=6, pretrained_head="none")
+    run = detector.train(data, Path(out), "fast", train_split="trainval", epochs=6, pretrained_head=False)
     images = open_dataset(Source(data=(data,)), cache_folder(None)).splits["trainval"].paths.tolist()
     write_head(Model.load(run), images, HEAD_FILE)
     print(f"{HEAD_FILE}: {HEAD_FILE.stat().st_size / 1e6:.2f} MB")

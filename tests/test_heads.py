@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from formats import read
 from helpers import TINY, metrics, ok, plain_iou, refused
 from hypothesis import given
 from hypothesis import strategies as st
@@ -106,12 +107,10 @@ def test_the_average_is_lent_to_the_model_and_taken_back():
 
 
 @pytest.mark.parametrize("task", ["region", "grid"])
-def test_the_pretrained_head_finds_boxes_before_any_training(real_data, task):
-    plan = plan_for(
-        real_data / "voc-mini", task=task, pretrained_head="voc2007", image_size=256, classes=("cat", "dog")
-    )
+def test_the_pretrained_head_finds_boxes_before_any_training(real_data, shapes, task):
+    plan, photographs = plan_for(shapes, task=task, image_size=256), read(real_data / "voc-mini").splits["test"]
     model = Detector(first_model(plan), choose_hardware(plan.settings, RankContext()))
-    alone = plan.val[plan.val.object_counts() == 1][:6]
+    alone = photographs[photographs.object_counts() == 1][:6]
     fits = [
         max(plain_iou(found.box, box) for found in prediction.found[:10])
         for prediction, box in zip(
@@ -123,11 +122,11 @@ def test_the_pretrained_head_finds_boxes_before_any_training(real_data, task):
 
 
 def test_the_pretrained_head_is_not_used_on_data_that_scores_on_its_images(real_data, shapes):
-    assert plan_for(shapes).settings.task_values["pretrained_head"] == "voc2007"
-    assert plan_for(shapes, backbone="resnet18").settings.task_values["pretrained_head"] == "none"
+    assert plan_for(shapes).settings.task_values["pretrained_head"] is True
+    assert plan_for(shapes, backbone="resnet18").settings.task_values["pretrained_head"] is False
     # These are VOC 2007 images that were saved anew. The 400 test images are not among the head's.
     plan = plan_for(real_data / "voc-mini")
-    assert plan.settings.task_values["pretrained_head"] == "none"
+    assert plan.settings.task_values["pretrained_head"] is False
     assert "has seen 200 of the images" in plan.description()
 
 

@@ -31,8 +31,8 @@ class BoxSettings(TrainConfig):
 class GridSettings(BoxSettings):
     cells: Literal["auto", "aligned", "nearby", "center"] = setting("auto", head_only=True)
     """grid and region: which cells hold an object. `auto` is aligned for the refined head, else nearby."""
-    pretrained_head: Literal["auto", "voc2007", "none"] = setting("auto", head_only=True)
-    """grid and region: start from boxes learned on VOC 2007. `auto` does where that head fits and leaks nothing."""
+    pretrained_head: bool = setting(True, head_only=True)
+    """grid and region: start from boxes learned on VOC 2007, where that head fits and has seen no image to score."""
     conflict: Literal["smallest", "largest", "nearest"] = setting("smallest", head_only=True)
     """grid and region: which object gets a cell that several share."""
     grid_box_loss: Literal["giou", "fractions", "pixels"] = setting("giou", head_only=True)

@@ -13,7 +13,7 @@ _RECORD_KEYS = ("format_version", "annotations_digest", "code")
 _AS_IN_FORMAT_1 = {
     "pixel_range": "each",
     "head": "classic",
-    "pretrained_head": "none",
+    "pretrained_head": False,
     "layer_decay": 1.0,
     "ema_decay": 0.0,
     "select_margin": 0.0,

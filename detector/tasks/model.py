@@ -50,6 +50,10 @@ class Model(nn.Module):
                 f"--unfreeze is {unfrozen}, but {settings.backbone} has {self.depth} stages. Use fewer, or `all`."
             )
         self.backbone.requires_grad_(True).stages[: self.cut].requires_grad_(False)
+        if settings.layer_decay != 1:
+            # Positions would learn next to nothing then, and resizing them has no repeatable gradient on CUDA.
+            for name, parameter in self.backbone.named_parameters():
+                parameter.requires_grad &= not name.endswith("embedding.pos_embed")
         self._has_depthwise = any(isinstance(each, nn.Conv2d) and each.groups > 1 for each in self.backbone.modules())
         self.scales = nn.ModuleList(ChannelScale(channels) for channels in self.backbone.channels)
         count_values = partial(self.backbone.count_values, self.resize_policy.shape(1, 1))

@@ -25,11 +25,17 @@ def chosen(settings: Settings, **choices: Any) -> Settings:
     return with_values(settings, {name: value for name, value in choices.items() if values.get(name) == "auto"})
 
 
+def begun_settings(settings: Settings) -> Settings | None:
+    """Those of the run in `out`, if it is one to go on with."""
+    if not settings.out or not (run := RunFolder(settings.out)).config.is_file() or run.came_to_nothing():
+        return None
+    return run.settings()
+
+
 def as_begun(settings: Settings) -> Settings:
     """A run that goes on keeps what `auto` came to when it began, on any machine and in any release."""
-    if not settings.out or not (run := RunFolder(settings.out)).config.is_file() or run.came_to_nothing():
-        return settings
-    return chosen(settings, **stored_values(run.settings()))
+    before = begun_settings(settings)
+    return chosen(settings, **stored_values(before)) if before else settings
 
 
 def with_unfreeze(settings: Settings, has_gpus: bool | None) -> Settings:

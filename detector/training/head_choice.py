@@ -8,7 +8,7 @@ from safetensors import safe_open
 from detector.config.settings import Settings
 from detector.config.values import all_values, with_values
 from detector.data.similarity import among, difference_hashes
-from detector.utils.errors import UserError
+from detector.training.auto import begun_settings
 
 HEAD_FILE = Path(__file__).with_name("voc2007-head.safetensors")
 # For each setting, the values under which a model has that head's layers on that head's features.
@@ -26,17 +26,15 @@ _MOST_CHECKED = 20_000  # images. Data with more to score needs no head start, a
 
 def with_pretrained_head(settings: Settings, scored_paths: Sequence[str]) -> tuple[Settings, list[str]]:
     """With --pretrained-head decided, and what there is to say about that."""
-    values, wanted = all_values(settings), settings.task_values.get("pretrained_head", "none")
-    misfit = next((name for name, fitting in _FITTING.items() if values.get(name) not in fitting), None)
-    if wanted == "voc2007" and misfit:
-        raise UserError(f"--pretrained-head voc2007 does not fit a model with {misfit} = {values.get(misfit)}.")
-    if wanted != "auto":
+    if not settings.task_values.get("pretrained_head"):
         return settings, []
-    scratch = with_values(settings, {"pretrained_head": "none"})
-    if misfit or len(scored_paths) > _MOST_CHECKED or not HEAD_FILE.exists():
+    if before := begun_settings(settings):
+        return with_values(settings, {"pretrained_head": before.task_values.get("pretrained_head", False)}), []
+    values, scratch = all_values(settings), with_values(settings, {"pretrained_head": False})
+    if any(values.get(name) not in fitting for name, fitting in _FITTING.items()) or len(scored_paths) > _MOST_CHECKED:
         return scratch, []
     with safe_open(HEAD_FILE, "np") as file:
         seen = among(difference_hashes(scored_paths), file.get_tensor("images.hashes")).sum()
     if seen:
         return scratch, [f"The head starts from scratch: the pretrained one has seen {seen} of the images to score."]
-    return with_values(settings, {"pretrained_head": "voc2007"}), ["The head starts from boxes learned on VOC 2007."]
+    return settings, ["The head starts from boxes learned on VOC 2007."]

@@ -63,7 +63,7 @@ def first_model(plan: Plan) -> Model:
         raise UserError("--augment and --mosaic would leave regions from outside behind. Use learned proposals.")
     if settings.mosaic and model.task.skips_nms:
         raise UserError(f"--mosaic is for detectors; --task {settings.task} answers for a whole image.")
-    if settings.task_values.get("pretrained_head") == "voc2007":
+    if settings.task_values.get("pretrained_head"):
         start_from_head(model, HEAD_FILE)
     if settings.init:
         earlier, notes = Model.load(settings.init, settings.trust_code), config.notes
