@@ -13,6 +13,7 @@ _HOMES = {
     "inference.predictor": ("Detector", "Found", "Prediction"),
     "model.layers": ("Maps", "OutputLayer"),
     "tasks.base": ("Candidates", "InputSpec", "LossNormalizers", "Task"),
+    "tasks.cascade": ("CascadeTask",),
     "tasks.grid": ("GridTask",),
     "tasks.localize": ("LocalizeTask",),
     "tasks.multilabel": ("MultilabelTask",),

@@ -21,16 +21,19 @@ from helpers import (
     last_weights,
     local_slurm,
     metrics,
+    model_weights,
     ok,
     refused,
     until,
     until_step,
 )
+from safetensors.torch import save_file
 
 import detector
 from detector.config import code
 from detector.data.images import read_image
 from detector.runs.folder import RunFolder
+from detector.runs.model_config import ModelConfig
 from slurm.jobfolder import JobFolder
 
 SMALL = ("--image-size", 64, "--epochs", 1, "--device", "cpu", "--threads", 1)
@@ -182,6 +185,13 @@ def test_another_account_runs_nothing_without_trust_and_everything_with_it(shape
             call()
         assert not Path("ran").exists()
         model = call(trust_code=True)
+
+    shutil.copytree("theirs", "swapped")
+    config = ModelConfig.read(Path("swapped/model.safetensors"))
+    for each in config.settings.code.values():
+        each.files["unseen.py"] = b""
+    save_file(model_weights("theirs"), "swapped/model.safetensors", config.metadata())
+    assert "holds other code" in refused("predict", "swapped", image, "--trust-code")
 
     assert_identical("theirs", "stopped")
     assert_identical("theirs", "again")

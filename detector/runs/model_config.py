@@ -13,6 +13,7 @@ from detector.config.fields import fields_of, traits
 from detector.config.settings import TrainConfig
 from detector.config.tasks import task_settings
 from detector.config.values import restored, stored_values
+from detector.runs.folder import RunFolder
 from detector.runs.formats import FORMAT_VERSION, migrated
 from detector.utils.errors import UserError
 
@@ -60,7 +61,18 @@ class ModelConfig:
         except (SafetensorError, KeyError, TypeError, msgspec.MsgspecError) as error:
             raise not_a_model(path, error) from None
         code = {each.spec: dataclasses.replace(each, is_trusted=trust_code) for each in copies}
+        if trust_code and code:
+            _refuse_unseen_code(path, code)
         return dataclasses.replace(config, settings=restored(TrainConfig, values, code, path))
+
+
+def _refuse_unseen_code(model: Path, code: dict[str, Code]) -> None:
+    """What the user has read and trusts is the code/ folder of the run around the model."""
+    run = RunFolder(model.parent)
+    if run.code.is_dir() and run.config.is_file():
+        shown = run.settings().code
+        if any(spec not in shown or shown[spec].files != each.files for spec, each in code.items()):
+            raise UserError(f"{model} holds other code than {run.code} shows. It is not that run's model.")
 
 
 def fingerprint(image_digest: str) -> str:
