@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import metrics, ok
+from helpers import metrics, ok, refused
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
 from detector.model.backbones import build_backbone
@@ -78,7 +78,7 @@ def test_any_cut_of_a_timm_model_gives_timms_own_maps(name):
         ("swin_tiny_patch4_window7_224", ()),
         ("eva02_tiny_patch14_224", ()),
         ("pit_ti_224", ("--unfreeze", "all", "--procs", 2)),  # its last layers lead to no map
-        ("inception_v3", ("--task", "multilabel", "--pooling", "none")),  # it does not pad
+        ("inception_v3", ("--task", "multilabel", "--pooling", "none", "--precision", "bf16")),  # it does not pad
     ],
 )
 def test_a_backbone_with_a_fixed_input_or_odd_maps_trains(shapes, name, flags):
@@ -86,6 +86,13 @@ def test_a_backbone_with_a_fixed_input_or_odd_maps_trains(shapes, name, flags):
     backbone = ("--backbone", name, "--weights", "weights.pth", *flags)
     ok("train", "--data", shapes, *backbone, "--debug", "--epochs", 1, "--no-flip", "--out", "run")
     assert np.isfinite(metrics("run")["last_loss"])
+
+
+def test_features_that_overflow_the_store_are_refused(shapes):
+    weights = timm.create_model("resnet18").state_dict()
+    torch.save(weights | {"conv1.weight": weights["conv1.weight"] * 1e8}, "weights.pth")
+    common = ("train", "--data", shapes, "--backbone", "resnet18", "--weights", "weights.pth", "--debug")
+    assert "too large for fp16" in refused(*common, "--precision", "fp32")
 
 
 @pytest.mark.parametrize("wanted_stride", [8, 16, 32])

@@ -17,7 +17,7 @@ from detector.config.settings import Settings
 from detector.config.values import with_values
 from detector.data.loading.batch import collate
 from detector.data.records import Boxes
-from detector.data.similarity import among, difference_hashes
+from detector.data.similarity import among, perceptual_hashes
 from detector.data.transforms.views import View
 from detector.inference.predictor import Detector
 from detector.model.boxes import take
@@ -122,10 +122,10 @@ def test_the_pretrained_head_finds_boxes_before_any_training(real_data, shapes, 
 
 
 def test_the_pretrained_head_is_not_used_on_data_that_scores_on_its_images(real_data, shapes):
-    assert plan_for(shapes).settings.task_values["pretrained_head"] is True
+    assert plan_for(shapes, image_size=224).settings.task_values["pretrained_head"] is True
     assert plan_for(shapes, backbone="resnet18").settings.task_values["pretrained_head"] is False
     # These are VOC 2007 images that were saved anew. The 400 test images are not among the head's.
-    plan = plan_for(real_data / "voc-mini")
+    plan = plan_for(real_data / "voc-mini", image_size=224)
     assert plan.settings.task_values["pretrained_head"] is False
     assert "has seen 200 of the images" in plan.description()
 
@@ -134,5 +134,5 @@ def test_a_picture_is_known_again_after_resizing(real_data):
     paths = sorted(real_data.glob("voc-mini/JPEGImages/*"))[:60]
     for path in paths[:30]:
         Image.open(path).resize((416, 416)).save(path.name, quality=60)
-    copies = difference_hashes([*(path.name for path in paths[:30]), *map(str, paths[30:])])
-    assert among(copies, difference_hashes(list(map(str, paths[:30])))).tolist() == [True] * 30 + [False] * 30
+    copies = perceptual_hashes([*(path.name for path in paths[:30]), *map(str, paths[30:])])
+    assert among(copies, perceptual_hashes(list(map(str, paths[:30])))).tolist() == [True] * 30 + [False] * 30

@@ -216,7 +216,10 @@ def _fill(
             if runtime.context.should_stop():
                 return None
             parts.append(frozen.as_stored(chunk))
-        columns = [torch.cat(column).cpu().split(views) for column in zip(*parts, strict=True)]
+        tensors = [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
+        if frozen.stored_dtype == torch.float16 and any(each.isinf().any() for each in tensors):
+            raise UserError("The features are too large for fp16. Check --weights, or pass --precision bf16.")
+        columns = [each.split(views) for each in tensors]
         return keys, [[column[row] for column in columns] for row in range(len(keys))]
 
     comm, total = runtime.comm, sum(len(images) for _, images in shards)

@@ -7,7 +7,7 @@ from safetensors import safe_open
 
 from detector.config.settings import Settings
 from detector.config.values import all_values, with_values
-from detector.data.similarity import among, difference_hashes
+from detector.data.similarity import among, perceptual_hashes
 from detector.training.auto import begun_settings
 
 HEAD_FILE = Path(__file__).with_name("voc2007-head.safetensors")
@@ -34,7 +34,7 @@ def with_pretrained_head(settings: Settings, scored_paths: Sequence[str]) -> tup
     if any(values.get(name) not in fitting for name, fitting in _FITTING.items()) or len(scored_paths) > _MOST_CHECKED:
         return scratch, []
     with safe_open(HEAD_FILE, "np") as file:
-        seen = among(difference_hashes(scored_paths), file.get_tensor("images.hashes")).sum()
+        seen = among(perceptual_hashes(scored_paths), file.get_tensor("images.hashes")).sum()
     if seen:
         return scratch, [f"The head starts from scratch: the pretrained one has seen {seen} of the images to score."]
     return settings, ["The head starts from boxes learned on VOC 2007."]

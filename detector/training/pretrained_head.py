@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from detector.data.similarity import difference_hashes
+from detector.data.similarity import perceptual_hashes
 from detector.tasks.cascade import CascadeTask, Stage
 from detector.tasks.grid import GridTask
 from detector.tasks.model import Model
@@ -45,7 +45,7 @@ def write_head(model: Model, image_paths: Sequence[str], path: Path) -> None:
     tensors = {name: each.half().contiguous() for name, each in tensors.items()}
     fingerprints = [list(bytes.fromhex(each)) for each in (*model.config.train_images, *model.config.val_images)]
     tensors["images.fingerprints"] = torch.tensor(fingerprints, dtype=torch.uint8)
-    tensors["images.hashes"] = torch.from_numpy(difference_hashes(image_paths))
+    tensors["images.hashes"] = torch.from_numpy(perceptual_hashes(image_paths))
     write_file(path, safetensors.torch.save(tensors))
 
 
