@@ -102,7 +102,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         write_shapes(Path(folder, "small"), {"train": 64, "val": 48})
         places = {"data": (f"{folder}/small",), "cache": f"{folder}/cache", "out": f"{folder}/runs"}
-        base = Settings(backbone="resnet18", image_size=128, epochs=3, device=options.device, **places)
+        base = Settings(backbone="resnet18", image_size=128, epochs=3, unfreeze="none", device=options.device, **places)
         checks = [*(task_checks(base, task) for task in TASKS), launch_checks(base)]
         checks += [waiting_checks(base)] * (options.device == "cuda")
         for what, difference, most in itertools.chain(*checks):

@@ -115,7 +115,7 @@ def unfrozen_step(settings: Settings, steps: int) -> None:
 
 
 def measure_all(data: str, device: str) -> None:
-    settings = Settings(data=(data,), device=device, image_size=IMAGE_SIZE, batch_size=_BATCH_SIZE)
+    settings = Settings(data=(data,), device=device, unfreeze="none", image_size=IMAGE_SIZE, batch_size=_BATCH_SIZE)
     for backbone, images in (("dinov2-small", 240), ("resnet18", 800)):
         fill(dataclasses.replace(settings, backbone=backbone), images)
     step_beside_memory("head step", make_plan(settings), steps=90)

@@ -79,7 +79,7 @@ class TrainConfig(WithCode):
     train_split: str = setting("train", sweepable=False)
     """The split to learn from."""
     val_split: str = setting("val", sweepable=False)
-    """The split that chooses the best epoch."""
+    """The split that chooses the epoch."""
     feature_maps: int | Auto = setting("auto", limits=(1, 6), architecture=True)
     """How many of the backbone's last feature maps the head reads."""
     max_detections: int | Auto = setting("auto", limits=(1, 5000), head_only=True)

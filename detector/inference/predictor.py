@@ -38,7 +38,7 @@ from detector.evaluation.detections import Detections
 from detector.features.frozen import FrozenBackbone
 from detector.inference.postprocess import detect
 from detector.runtime.context import RankContext
-from detector.runtime.hardware import Hardware, choose_hardware
+from detector.runtime.hardware import Hardware, choose_hardware, keep_freed_memory
 from detector.runtime.parallel import parallel_map
 from detector.tasks.model import Model
 from detector.utils.errors import UserError
@@ -87,10 +87,10 @@ class Detector:
         trust_code: bool = False,
     ) -> "Detector":
         """From a run folder or a model.safetensors. fp32 gives the same answer on every machine; `auto` is faster."""
-        return cls(
-            Model.load(Path(run), trust_code),
-            choose_hardware(Compute(device=device, precision=precision), RankContext()),
-        )
+        hardware = choose_hardware(Compute(device=device, precision=precision), RankContext())
+        if hardware.device.type == "cpu":
+            keep_freed_memory()  # process-wide, but a ResNet is 7% slower without it, and torch has no such switch
+        return cls(Model.load(Path(run), trust_code), hardware)
 
     @property
     def classes(self) -> tuple[str, ...]:

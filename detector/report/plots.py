@@ -41,7 +41,7 @@ def _rendered(figure: Figure) -> Image.Image:
 def learning_curves(epochs: Sequence[Mapping[str, Any]], primary_metric: str) -> Image.Image:
     terms, numbers = list(epochs[0]["train_loss"]), [each["epoch"] for each in epochs]
     terms = terms if len(terms) > 2 else terms[:1]
-    figure, (score, *losses) = _panels(1 + len(terms), 3, 3.4, 2.5)
+    figure, (score, *losses) = _panels(1 + len(terms), 4 if len(terms) > 5 else 3, 3.4, 2.5)
     score.plot(numbers, [each["score"] for each in epochs], ".-", color="C1")
     score.set_title(f"validation {primary_metric}")
     for axes, term in zip(losses, terms, strict=True):
